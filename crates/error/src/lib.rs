@@ -1,0 +1,78 @@
+//! The error that every Lockstep crate returns.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, whose side it is on, and what to do about it.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+}
+
+/// Whose side an [`Error`] is on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// An option or a file is wrong, and the same call will fail again.
+    Input,
+    /// The network, the disk or a runtime failed.
+    Environment,
+}
+
+impl Error {
+    /// Bad usage or a bad file. The message names the file, key or tensor.
+    pub fn input(message: impl Display) -> Self {
+        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None }
+    }
+
+    /// A failure of the network, the disk or a runtime.
+    pub fn environment(message: impl Display) -> Self {
+        Self { kind: ErrorKind::Environment, message: message.to_string(), hint: None }
+    }
+
+    /// A failure to read `path`. A missing, short or malformed file is the input's fault.
+    pub fn reading(path: &Path, cause: io::Error) -> Self {
+        use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
+        let message = format!("cannot read {}: {cause}", path.display());
+        match cause.kind() {
+            NotFound | IsADirectory | NotADirectory | InvalidData | InvalidInput | UnexpectedEof => Self::input(message),
+            _ => Self::environment(message),
+        }
+    }
+
+    /// A failure to write `path`. A path that cannot be what it is used as is the input's fault.
+    pub fn writing(path: &Path, cause: io::Error) -> Self {
+        use io::ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, NotFound};
+        let message = format!("cannot write {}: {cause}", path.display());
+        match cause.kind() {
+            NotFound | AlreadyExists | IsADirectory | NotADirectory => Self::input(message),
+            _ => Self::environment(message),
+        }
+    }
+
+    /// Adds what the user can do next.
+    pub fn with_hint(self, hint: impl Display) -> Self {
+        Self { hint: Some(hint.to_string()), ..self }
+    }
+
+    /// Puts the place where it happened before the message.
+    pub fn within(self, place: impl Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    /// Whose side the error is on.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the user can do next, if we know.
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+}

@@ -1,0 +1,1 @@
+//! Converts PyTorch transformer checkpoints to ONNX and proves the result.

@@ -1,0 +1,1 @@
+//! Scores both sides of a check on samples.

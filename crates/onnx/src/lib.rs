@@ -1,0 +1,1 @@
+//! ONNX files: written as a stream, read without their weights.

@@ -1,0 +1,1 @@
+//! Tokenizers, sample files and SQuAD windows.

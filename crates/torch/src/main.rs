@@ -1,0 +1,2 @@
+//! The worker that runs graphs on libtorch.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Holds an ONNX export to a reference.

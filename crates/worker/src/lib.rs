@@ -1,0 +1,1 @@
+//! Starts the libtorch worker and talks to it.

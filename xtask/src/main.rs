@@ -1,0 +1,2 @@
+//! Builds, tests and benchmarks Lockstep.
+fn main() {}
