@@ -1,0 +1,108 @@
+//! A finished graph.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Dim, Op};
+
+/// Nodes in an order in which they can run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<(String, Id)>,
+}
+
+/// A node's place in [`Graph::nodes`], and so the value that it gives.
+pub type Id = usize;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub op: Op,
+    pub operands: Vec<Id>,
+    pub ty: Type,
+    /// transformers' path of the module that gives this value. No two nodes have the same.
+    pub module: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Type {
+    pub dtype: Dtype,
+    pub shape: Vec<Dim>,
+}
+
+/// A kind of element. How wide a float is, is up to the back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Dtype {
+    Float,
+    Int,
+    Bool,
+}
+
+/// An input or an output, under its conventional name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub ty: Type,
+}
+
+impl Graph {
+    /// The inputs, in the order in which they were declared.
+    pub fn input_ports(&self) -> Vec<Port> {
+        let port = |node: &Node| match &node.op {
+            Op::Input { name, ty } => Some(Port { name: name.clone(), ty: ty.clone() }),
+            _ => None,
+        };
+        self.nodes.iter().filter_map(port).collect()
+    }
+
+    pub fn output_ports(&self) -> Vec<Port> {
+        self.outputs.iter().map(|(name, id)| Port { name: name.clone(), ty: self.nodes[*id].ty.clone() }).collect()
+    }
+
+    /// The values at module boundaries, in the order in which they are computed.
+    pub fn modules(&self) -> impl Iterator<Item = (&str, Id)> {
+        self.nodes.iter().enumerate().filter_map(|(id, node)| Some((node.module.as_deref()?, id)))
+    }
+
+    /// The name and shape of each checkpoint tensor that is read.
+    pub fn weights(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Weight { name, shape } => Some((name.as_str(), shape.as_slice())),
+            _ => None,
+        })
+    }
+
+    /// For each node, whether any of `roots` is computed from it. A root counts.
+    pub fn ancestry(&self, roots: impl IntoIterator<Item = Id>) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        roots.into_iter().for_each(|id| needed[id] = true);
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if needed[id] {
+                node.operands.iter().for_each(|&operand| needed[operand] = true);
+            }
+        }
+        needed
+    }
+
+    /// For each node, the nodes that read it.
+    pub fn users(&self) -> Vec<Vec<Id>> {
+        let mut users = vec![Vec::new(); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            node.operands.iter().for_each(|&operand| users[operand].push(id));
+        }
+        users
+    }
+
+    /// Drops what no output needs. Inputs stay, since they are part of the signature.
+    pub(crate) fn pruned(self) -> Self {
+        let needed = self.ancestry(self.outputs.iter().map(|(_, id)| *id));
+        let (mut nodes, mut moved) = (Vec::new(), Vec::new());
+        for (mut node, needed) in self.nodes.into_iter().zip(needed) {
+            moved.push(nodes.len());
+            if needed || matches!(node.op, Op::Input { .. }) {
+                node.operands.iter_mut().for_each(|operand| *operand = moved[*operand]);
+                nodes.push(node);
+            }
+        }
+        Self { nodes, outputs: self.outputs.into_iter().map(|(name, id)| (name, moved[id])).collect() }
+    }
+}

@@ -1,0 +1,31 @@
+//! The conventional names of inputs and outputs, which are optimum-onnx's.
+
+pub const INPUT_IDS: &str = "input_ids";
+pub const ATTENTION_MASK: &str = "attention_mask";
+pub const TOKEN_TYPE_IDS: &str = "token_type_ids";
+pub const POSITION_IDS: &str = "position_ids";
+pub const ENCODER_HIDDEN_STATES: &str = "encoder_hidden_states";
+pub const ENCODER_ATTENTION_MASK: &str = "encoder_attention_mask";
+/// Only in a merged decoder's file: it chooses between the first step and the next ones.
+pub const USE_CACHE_BRANCH: &str = "use_cache_branch";
+/// Followed by `{layer}.key`, or in an encoder-decoder by `{layer}.decoder.key` or `{layer}.encoder.key`.
+pub const PAST: &str = "past_key_values.";
+
+/// Followed by the same as [`PAST`].
+pub const PRESENT: &str = "present.";
+pub const LAST_HIDDEN_STATE: &str = "last_hidden_state";
+pub const LOGITS: &str = "logits";
+pub const START_LOGITS: &str = "start_logits";
+pub const END_LOGITS: &str = "end_logits";
+pub const TOKEN_EMBEDDINGS: &str = "token_embeddings";
+pub const SENTENCE_EMBEDDING: &str = "sentence_embedding";
+pub const POOLER_OUTPUT: &str = "pooler_output";
+/// Followed by the layer, where 0 is the embeddings.
+pub const HIDDEN_STATES: &str = "hidden_states.";
+/// Followed by the layer.
+pub const ATTENTIONS: &str = "attentions.";
+
+/// The input that a cache output feeds at the next step.
+pub fn past_for(present: &str) -> Option<String> {
+    present.strip_prefix(PRESENT).map(|rest| format!("{PAST}{rest}"))
+}
