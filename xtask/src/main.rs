@@ -1,2 +1,63 @@
-//! Builds, tests and benchmarks Lockstep.
-fn main() {}
+//! `cargo xtask`: sets up, builds and checks this repository. It links neither runtime, so it builds anywhere.
+
+mod build;
+mod lint;
+mod parity;
+mod process;
+mod test;
+mod venv;
+mod workspace;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use lockstep_runtimes::Runtime;
+
+/// Sets up, builds and checks Lockstep. Every task fetches what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Fetch libtorch and ONNX Runtime into the per-user cache, and show where they are
+    Fetch,
+    /// Build lockstep and its worker into target/release
+    Build,
+    /// Build, then run every test
+    Test(test::Args),
+    /// Check the Rust code and its docs, and the Python scripts
+    Lint,
+    /// Build, then run the matrix in lockstep.toml
+    Parity(parity::Args),
+}
+
+/// What `lockstep` exits with when the environment fails, so that a failed build never reads as a parity verdict.
+const ENVIRONMENT_FAILED: u8 = 3;
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        if let Some(hint) = error.downcast_ref().and_then(lockstep_error::Error::hint) {
+            eprintln!("hint: {hint}");
+        }
+        ExitCode::from(ENVIRONMENT_FAILED)
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Fetch => fetch()?,
+        Task::Build => println!("{}", build::run()?.display()),
+        Task::Lint => return lint::run(),
+        Task::Test(args) => return test::run(args),
+        Task::Parity(args) => return parity::run(args),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn fetch() -> Result<()> {
+    for runtime in [Runtime::Libtorch, Runtime::OnnxRuntime] {
+        let found = runtime.fetch(true)?;
+        println!("{runtime}: {} (from {})", found.path.display(), found.origin);
+    }
+    Ok(())
+}

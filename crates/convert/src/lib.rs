@@ -1,1 +1,59 @@
-//! Graph passes, and lowering to ONNX.
+//! Turns a model's graphs into ONNX files: passes, lowering for an opset, and weights streamed into place.
+//!
+//! Nothing here knows a family's name or a runtime.
+
+mod file;
+mod lower;
+mod options;
+mod passes;
+mod payload;
+
+use std::path::Path;
+
+use lockstep_checkpoint::Weights;
+use lockstep_error::{Error, Result};
+use lockstep_graph::{Graph, Model, Stage, names};
+use lockstep_onnx::Signature;
+
+pub use options::{InputType, OPSETS, Options, Precision};
+
+/// Writes the model's ONNX files into `folder`, each with `metadata`.
+pub fn write(
+    model: &Model,
+    weights: &Weights,
+    options: &Options,
+    metadata: &[(&str, String)],
+    folder: &Path,
+) -> Result<()> {
+    options.check(model)?;
+    for (name, graphs) in files(model) {
+        let graphs =
+            graphs.into_iter().map(|graph| if options.optimize { passes::optimize(graph) } else { Ok(graph.clone()) });
+        let (onnx, payloads) = file::assemble(&graphs.collect::<Result<Vec<_>>>()?, options, metadata)?;
+        let path = folder.join(name);
+        let tensors = payloads.iter().flat_map(payload::Payload::tensors).collect();
+        let placement = lockstep_onnx::lay_out(onnx, tensors, &path).map_err(|cause| Error::writing(&path, cause))?;
+        payload::write_all(&payloads, weights, &placement)?;
+    }
+    Ok(())
+}
+
+/// The name and signature of each file that [`write`] makes.
+pub fn signatures(model: &Model, options: &Options) -> Result<Vec<(String, Signature)>> {
+    options.check(model)?;
+    Ok(files(model).into_iter().map(|(name, graphs)| (name.into(), file::signature(&graphs, options))).collect())
+}
+
+/// A decoder's first step and next steps share a file, and so their weights.
+fn files(model: &Model) -> Vec<(&'static str, Vec<&Graph>)> {
+    let mut files: Vec<(_, Vec<_>)> = Vec::new();
+    for (stage, graph) in &model.graphs {
+        match (stage, files.last_mut()) {
+            (Stage::NextStep, Some((_, graphs))) => graphs.push(graph),
+            (Stage::Whole, _) => files.push((names::MODEL_FILE, vec![graph])),
+            (Stage::Encoder, _) => files.push((names::ENCODER_FILE, vec![graph])),
+            _ => files.push((names::MERGED_DECODER_FILE, vec![graph])),
+        }
+    }
+    files
+}

@@ -14,6 +14,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     hint: Option<String>,
+    unfetched: bool,
 }
 
 /// Whose side an [`Error`] is on.
@@ -28,12 +29,12 @@ pub enum ErrorKind {
 impl Error {
     /// Bad usage or a bad file. The message names the file, key or tensor.
     pub fn input(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None }
+        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None, unfetched: false }
     }
 
     /// A failure of the network, the disk or a runtime.
     pub fn environment(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Environment, message: message.to_string(), hint: None }
+        Self { kind: ErrorKind::Environment, message: message.to_string(), hint: None, unfetched: false }
     }
 
     /// A failure to read `path`. A missing, short or malformed file is the input's fault.
@@ -41,7 +42,9 @@ impl Error {
         use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
         let message = format!("cannot read {}: {cause}", path.display());
         match cause.kind() {
-            NotFound | IsADirectory | NotADirectory | InvalidData | InvalidInput | UnexpectedEof => Self::input(message),
+            NotFound | IsADirectory | NotADirectory | InvalidData | InvalidInput | UnexpectedEof => {
+                Self::input(message)
+            }
             _ => Self::environment(message),
         }
     }
@@ -64,6 +67,16 @@ impl Error {
     /// Puts the place where it happened before the message.
     pub fn within(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    /// Marks it as a failure to get a model from the Hub.
+    pub fn while_fetching(self) -> Self {
+        Self { unfetched: true, ..self }
+    }
+
+    /// Whether a model could not be had from the Hub, for whatever reason.
+    pub fn is_unfetched(&self) -> bool {
+        self.unfetched
     }
 
     /// Whose side the error is on.

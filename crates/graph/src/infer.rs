@@ -88,7 +88,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
         (Op::CumSum { axis }, [x]) if *axis < x.shape.len() && x.dtype != Bool => (x.dtype, x.shape.clone()),
         (Op::Reduce { kind, axis }, [x]) => {
             require(x.dtype == Float || (x.dtype == Int && *kind != Reduce::Mean))?;
-            (x.dtype, replace(&x.shape, *axis, &shape![1])?)
+            (x.dtype, replace(&x.shape, *axis, &[1.into()])?)
         }
 
         (Op::MatMul, [a, b]) if all(operands, Float) => {

@@ -40,6 +40,8 @@ pub struct Facts {
     pub required_token: Option<u32>,
     /// The first token that an encoder-decoder's decoder is fed.
     pub decoder_start_token: Option<u32>,
+    /// Whether a padded token may have no key to see. Implementations disagree on what it then holds.
+    pub blind_padding: bool,
     /// Class names by id; empty where the config has none.
     pub labels: Vec<String>,
     pub multi_label: bool,
@@ -76,5 +78,6 @@ pub enum Task {
     #[strum(to_string = "text2text-generation-with-past", serialize = "text2text-generation")]
     #[strum(serialize = "seq2seq-lm", serialize = "seq2seq-lm-with-past")]
     #[strum(serialize = "summarization", serialize = "translation")]
+    #[strum(serialize = "summarization-with-past", serialize = "translation-with-past")]
     Text2textGenerationWithPast,
 }

@@ -29,3 +29,7 @@ pub const ATTENTIONS: &str = "attentions.";
 pub fn past_for(present: &str) -> Option<String> {
     present.strip_prefix(PRESENT).map(|rest| format!("{PAST}{rest}"))
 }
+
+pub const MODEL_FILE: &str = "model.onnx";
+pub const ENCODER_FILE: &str = "encoder_model.onnx";
+pub const MERGED_DECODER_FILE: &str = "decoder_model_merged.onnx";

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Not, Sub};
 
-use crate::{Attention, Binary, Builder, Compare, Dim, Dtype, Id, Layout, Op, Reduce, Unary};
+use crate::{Attention, Binary, Builder, Compare, Dim, Dtype, Id, Layout, Op, Reduce, Symbol, Unary};
 
 /// A value in a graph under construction.
 #[derive(Clone, Copy)]
@@ -164,6 +164,10 @@ impl<'g> Tensor<'g> {
     /// How padding is blanked before tokens are mixed. Passes rely on this op to tell which tokens matter.
     pub fn keep(self, mask: Self, fill: f64) -> Self {
         self.with(Op::Keep { fill: fill.into() }, [mask])
+    }
+
+    pub fn nonzero(self, count: Symbol) -> Self {
+        self.with(Op::NonZero(count), [])
     }
 
     pub fn cumsum(self, axis: usize) -> Self {

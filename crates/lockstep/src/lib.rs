@@ -1,1 +1,68 @@
-//! Converts PyTorch transformer checkpoints to ONNX and proves the result.
+//! Converts PyTorch transformer checkpoints to ONNX, and proves the result against libtorch.
+//!
+//! [`convert`] writes an export and checks it. [`verify`] checks anyone's export, so a service can assert parity in a
+//! test of its own. Nothing here prints: what there is to say is in the result.
+//!
+//! ```
+//! use lockstep::{CheckOptions, ExportOptions, Model};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let (checkpoint, out) = (concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/models/bert"), folder.path());
+//! let model = Model::new(checkpoint); // A Hub id, a folder or a weights file.
+//! lockstep::convert(&model, out, &ExportOptions { opset: Some(17), ..Default::default() }, None)?;
+//!
+//! let options = CheckOptions { texts: vec!["Hello, my dog is cute".into()], ..Default::default() };
+//! let report = lockstep::verify(&model, out, &options)?;
+//! assert!(report.passed, "{report}");
+//! # Ok::<(), lockstep::Error>(())
+//! ```
+//!
+//! A check against a checkpoint starts the `lockstep-torch` program. It is looked for at `LOCKSTEP_WORKER`, beside your
+//! executable and along `PATH`. A check against a recording from [`record`] needs only ONNX Runtime:
+//!
+//! ```
+//! use lockstep::{CheckOptions, ExportOptions, Model};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let (checkpoint, out) = (concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/models/gpt2"), folder.path());
+//! # let recording = &out.join("baseline.safetensors");
+//! # lockstep::convert(&Model::new(checkpoint), out, &ExportOptions::default(), None)?;
+//! lockstep::record(&Model::new(checkpoint), recording, &ExportOptions::default(), &CheckOptions::default())?;
+//! assert!(lockstep::verify(&Model::new(recording), out, &CheckOptions::default())?.passed);
+//! # Ok::<(), lockstep::Error>(())
+//! ```
+//!
+//! Missing runtimes are fetched into the per-user cache, unless `LOCKSTEP_OFFLINE` is set. Later releases may add
+//! fields to the option structs, so fill them with `..Default::default()`.
+
+#![warn(missing_docs)]
+
+#[doc(hidden)]
+pub mod cli;
+mod companions;
+mod convert;
+mod engines;
+mod foreign;
+mod metadata;
+mod opened;
+mod options;
+mod publish;
+mod verify;
+
+pub use convert::{Conversion, convert};
+pub use lockstep_convert::{InputType, Precision};
+pub use lockstep_error::{Error, ErrorKind, Result};
+pub use lockstep_graph::Task;
+pub use lockstep_models::{Extra, Head, HeadInput};
+pub use lockstep_session::Level;
+pub use lockstep_verify::report::Report;
+pub use lockstep_verify::{CaseKind, Tolerance};
+pub use options::{CheckOptions, ExportOptions, Layout, Model, RuntimeOptions, SampleOptions, Source};
+pub use verify::{record, verify};
+
+/// The parts of a [`Report`].
+pub mod report {
+    pub use lockstep_verify::report::{
+        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Rounding, WorstElement,
+    };
+}

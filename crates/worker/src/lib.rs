@@ -1,1 +1,135 @@
 //! Starts the libtorch worker and talks to it.
+//!
+//! A program that links libtorch starts slowly, and dies in the loader when the library is missing. So only
+//! `lockstep-torch` links it, and this crate is the other end of its pipes.
+
+mod process;
+pub mod wire;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use lockstep_checkpoint::Weights;
+use lockstep_error::{Error, Result};
+use lockstep_graph::{Array, Arrays, Backend, Graph, Reference, Stage};
+
+use process::Process;
+pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
+use wire::{Call, Named};
+
+/// A model's graphs on libtorch. The process starts when it is first needed.
+pub struct Worker {
+    launch: Launch,
+    graphs: Vec<(Stage, Graph)>,
+    weights: Weights,
+    /// A TorchScript archive whose own `forward` runs in place of the graphs.
+    archive: Option<PathBuf>,
+    process: Option<Process>,
+    loaded: bool,
+    f64: bool,
+}
+
+impl Worker {
+    pub fn new(launch: Launch, graphs: Vec<(Stage, Graph)>, weights: Weights) -> Self {
+        Self { launch, graphs, weights, archive: None, process: None, loaded: false, f64: false }
+    }
+
+    /// Starts the process without waiting for it, so that libtorch loads while the caller does other work.
+    pub fn warm_up(&mut self) -> Result<()> {
+        self.process().map(drop)
+    }
+
+    /// Runs the archive's own `forward` from now on. Returns the names of the inputs that it is given.
+    pub fn use_archive(&mut self, path: &Path) -> Result<Vec<String>> {
+        let taken = self.process()?.call(&Call::Parameters(path.to_owned()), &[])?;
+        self.archive = Some(path.to_owned());
+        let inputs: Vec<_> =
+            self.graphs.iter().flat_map(|(_, graph)| graph.input_ports()).map(|port| port.name).collect();
+        Ok(wire::bind(&taken.into_iter().map(|(name, _)| name).collect::<Vec<_>>(), &inputs))
+    }
+
+    fn process(&mut self) -> Result<&mut Process> {
+        let process = match self.process.take() {
+            Some(process) => process,
+            None => Process::start(&self.launch)?,
+        };
+        Ok(self.process.insert(process))
+    }
+
+    /// Weights that lie in a file as f32 are mapped by the worker. The others are sent.
+    fn load(&mut self) -> Result<()> {
+        let names: BTreeSet<String> =
+            self.graphs.iter().flat_map(|(_, graph)| graph.weights()).map(|(name, _)| name.into()).collect();
+        let (weights, graphs) = (self.weights.clone(), self.graphs.clone());
+        let mut mapped = Vec::new();
+        for name in names {
+            let tensor = weights.require(&name)?;
+            if let Some((path, offset)) = tensor.plain() {
+                mapped.push(wire::Mapped { name, path: path.to_owned(), offset, count: tensor.count() });
+            } else {
+                let values = Array::F32(ndarray::Array::from(tensor.to_vec()?).into_dyn().into_shared());
+                self.process()?.call(&Call::Keep, &[(name, values)])?;
+            }
+        }
+        self.process()?.call(&Call::Load { graphs, mapped }, &[])?;
+        self.loaded = true;
+        Ok(())
+    }
+
+    fn call(&mut self, stage: Stage, trace: bool, inputs: &Arrays) -> Result<Named> {
+        if !self.loaded {
+            self.load()?;
+        }
+        let graph = self.graphs.iter().find(|(own, _)| *own == stage).map(|(_, graph)| graph);
+        let ports = graph.ok_or_else(|| Error::input(format!("the model has no stage {stage:?}")))?.input_ports();
+        let inputs: Named =
+            ports.into_iter().filter_map(|port| Some((port.name.clone(), inputs.get(&port.name)?.clone()))).collect();
+        let call = match self.archive.clone().filter(|_| !trace) {
+            Some(path) => Call::Forward(path),
+            None => Call::Run { stage, f64: self.f64, trace },
+        };
+        self.process()?.call(&call, &inputs)
+    }
+}
+
+impl Backend for Worker {
+    fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays> {
+        Ok(self.call(stage, false, inputs)?.into_iter().collect())
+    }
+}
+
+impl Reference for Worker {
+    fn use_f64(&mut self, on: bool) -> bool {
+        self.f64 = on && self.archive.is_none();
+        self.f64 == on
+    }
+
+    fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<(String, Array)>> {
+        self.call(stage, true, inputs)
+    }
+
+    fn describe(&self) -> String {
+        format!("{}{}", self.launch.library, if self.archive.is_some() { ", the archive's own forward" } else { "" })
+    }
+
+    fn rest(&mut self) {
+        self.loaded = false;
+        self.process.take().into_iter().for_each(|process| process.release(&self.launch));
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.rest();
+    }
+}
+
+/// Writes the parameters of a TorchScript or `.ot` archive as a safetensors file.
+pub fn unpack(launch: &Launch, archive: &Path, to: &Path) -> Result<()> {
+    Process::start(launch)?.call(&Call::Unpack { archive: archive.to_owned(), to: to.to_owned() }, &[]).map(drop)
+}
+
+/// Starts the worker once, to show that it can load libtorch.
+pub fn try_out(launch: &Launch) -> Result<()> {
+    Process::start(launch)?.call(&Call::Keep, &[]).map(drop)
+}

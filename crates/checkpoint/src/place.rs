@@ -1,0 +1,143 @@
+//! A folder or a Hub repository, behind one way to list and fetch files.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::{fmt, fs};
+
+use lockstep_error::{Error, Result};
+
+use crate::hub::Repository;
+
+/// Endings that show a name to be meant as a file, so that a typo in it is not sent to the Hub.
+const FILE_ENDINGS: [&str; 9] = ["bin", "ckpt", "json", "onnx", "ot", "pt", "pth", "pytorch", "safetensors"];
+
+#[derive(Clone)]
+pub struct Place {
+    root: Root,
+    /// The file in it that the user named, if they named one.
+    chosen: Option<String>,
+}
+
+#[derive(Clone)]
+enum Root {
+    Folder(PathBuf),
+    /// With a subfolder, which is empty or ends in a slash.
+    Hub(Rc<Repository>, String),
+}
+
+impl Place {
+    /// What exists on disk wins over a Hub id of the same spelling.
+    pub fn find(name: &str, revision: Option<&str>, progress: bool) -> Result<Self> {
+        let path = Path::new(name);
+        if !path.exists() {
+            if !is_hub_id(name) {
+                return Err(Error::input(format!("there is no file or folder {name:?}")));
+            }
+            let repository = Repository::open(name, revision, progress).map_err(Error::while_fetching)?;
+            return Ok(Self { root: Root::Hub(Rc::new(repository), String::new()), chosen: None });
+        }
+        if revision.is_some() {
+            return Err(Error::input(format!("--revision is for Hub models, and {name} is on this disk")));
+        }
+        Ok(Self::on_disk(path))
+    }
+
+    pub fn on_disk(path: &Path) -> Self {
+        if path.is_dir() {
+            return Self { root: Root::Folder(path.to_owned()), chosen: None };
+        }
+        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        Self {
+            root: Root::Folder(folder.to_owned()),
+            chosen: path.file_name().map(|name| name.to_string_lossy().into()),
+        }
+    }
+
+    pub fn chosen_file(&self) -> Option<&str> {
+        self.chosen.as_deref()
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.root {
+            Root::Folder(folder) => Some(folder),
+            Root::Hub(..) => None,
+        }
+    }
+
+    pub fn within(&self, subfolder: &str) -> Self {
+        let root = match &self.root {
+            _ if subfolder.is_empty() => return self.clone(),
+            Root::Folder(folder) => Root::Folder(folder.join(subfolder)),
+            Root::Hub(repository, above) => Root::Hub(repository.clone(), format!("{above}{subfolder}/")),
+        };
+        Self { root, chosen: None }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        match &self.root {
+            Root::Folder(folder) => folder.join(name).is_file(),
+            Root::Hub(repository, above) => repository.files.contains(&format!("{above}{name}")),
+        }
+    }
+
+    /// The names directly inside, of files and on disk of folders too.
+    pub fn names(&self) -> BTreeSet<String> {
+        match &self.root {
+            Root::Folder(folder) => {
+                let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+                entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+            }
+            Root::Hub(repository, above) => {
+                let below = repository.files.iter().filter_map(|file| file.strip_prefix(above));
+                below.filter(|name| !name.contains('/')).map(String::from).collect()
+            }
+        }
+    }
+
+    /// The file's path on disk, after a download if need be.
+    pub fn fetch(&self, name: &str) -> Result<PathBuf> {
+        match &self.root {
+            Root::Folder(folder) => Ok(folder.join(name)),
+            Root::Hub(repository, above) => repository.fetch(&format!("{above}{name}")).map_err(Error::while_fetching),
+        }
+    }
+
+    pub fn fetch_if_present(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.has(name).then(|| self.fetch(name)).transpose()
+    }
+
+    /// Whether files may be missing only because the Hub could not be asked.
+    pub fn is_offline_copy(&self) -> bool {
+        matches!(&self.root, Root::Hub(repository, _) if repository.is_offline())
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.root {
+            Root::Folder(folder) => folder.display().fmt(f),
+            Root::Hub(repository, above) => f.write_str(format!("{}/{above}", repository.id).trim_end_matches('/')),
+        }
+    }
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_word = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
+    };
+    let is_file = name.rsplit_once('.').is_some_and(|(_, ending)| FILE_ENDINGS.contains(&ending));
+    name.split('/').count() <= 2 && name.split('/').all(is_word) && !is_file
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_are_not_taken_for_hub_ids() {
+        assert!(["gpt2", "Qwen/Qwen2.5-0.5B"].into_iter().all(is_hub_id));
+        assert!(!["", "./a", "/a", "a/", "a/b/c", "run/best.pt", "a b"].into_iter().any(is_hub_id));
+    }
+}

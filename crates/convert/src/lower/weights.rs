@@ -1,0 +1,135 @@
+//! The ops that read matrices, and the form in which each precision stores those.
+
+use lockstep_graph::{Binary, Dim, Id, Layout, Op, shape};
+use lockstep_onnx::Element;
+use lockstep_onnx::proto::Attribute;
+
+use super::{Lowering, Name};
+use crate::Precision;
+use crate::payload::{Encoding, Payload};
+
+/// Without VNNI, x86 adds pairs of u8 × i8 products in 16 bits. Weights up to this size cannot saturate that.
+const SAFE_IN_PRODUCTS: u8 = 64;
+const FULL_RANGE: u8 = 127;
+
+/// A stored matrix, with its scales if it is quantized.
+struct Matrix {
+    values: Name,
+    scales: Name,
+    encoding: Encoding,
+}
+
+impl Lowering<'_> {
+    /// A weight as it is stored, in fp32.
+    pub(super) fn float_weight(&mut self, id: Id) -> Name {
+        self.store(id, false, Encoding::F32).values
+    }
+
+    fn store(&mut self, id: Id, transposed: bool, encoding: Encoding) -> Matrix {
+        let Op::Weight { name, shape } = &self.graph.nodes[id].op else {
+            let computed = self.value(id);
+            let values = if transposed { self.e.transpose(&computed, &[1, 0]) } else { computed };
+            return Matrix { scales: values.clone(), values, encoding: Encoding::F32 };
+        };
+        let unnamed = Payload { name: String::new(), source: name.clone(), shape: shape.clone(), transposed, encoding };
+        let payload = self.e.shared.payload(unnamed);
+        Matrix { values: payload.name.as_str().into(), scales: payload.scales_name().into(), encoding }
+    }
+
+    fn encoding(&self, limit: u8, axis: usize) -> Encoding {
+        match self.options.precision {
+            Precision::Fp32 => Encoding::F32,
+            Precision::Fp16 => Encoding::F16,
+            Precision::Int8 => Encoding::Int8 { limit, axis },
+        }
+    }
+
+    /// Whether a matrix is both looked up in and multiplied by. It is then stored once, as a table.
+    fn is_tied(&self, weight: Id) -> bool {
+        let is_used_by =
+            |wanted: fn(&Op) -> bool| self.users[weight].iter().any(|&user| wanted(&self.graph.nodes[user].op));
+        is_used_by(|op| matches!(op, Op::Gather { .. }))
+            && is_used_by(|op| matches!(op, Op::Linear(Layout::OutputsFirst)))
+    }
+
+    pub(super) fn embedding(&mut self, table: Id, indices: Id) -> Name {
+        let limit = if self.is_tied(table) { SAFE_IN_PRODUCTS } else { FULL_RANGE };
+        // A table of a few numbers a row, such as a position bias, would lose more than it saves.
+        let is_wide = matches!(self.ty(table).shape[..], [_, width] if width.constant() > Some(32));
+        let encoding = if is_wide || self.is_tied(table) { self.encoding(limit, 0) } else { Encoding::F32 };
+        let (table, at) = (self.store(table, false, encoding), self.value(indices));
+        let rows = self.e.op("Gather", &[&table.values, &at]);
+        if table.encoding == Encoding::F32 {
+            return rows;
+        }
+        let rows = self.e.cast(&rows, Element::Float32);
+        if table.encoding == Encoding::F16 {
+            return rows;
+        }
+        let scales = self.e.op("Gather", &[&table.scales, &at]);
+        let scales = self.e.unsqueeze(&scales, &[self.ty(indices).shape.len() as i64]);
+        self.e.op("Mul", &[&rows, &scales])
+    }
+
+    pub(super) fn linear(&mut self, id: Id, layout: Layout) -> Name {
+        let operands = &self.graph.nodes[id].operands;
+        let (x, weight, bias) = (self.value(operands[0]), operands[1], operands.get(2).map(|&bias| self.value(bias)));
+        let outputs_first = layout == Layout::OutputsFirst;
+        let tied = outputs_first && self.is_tied(weight);
+        let narrow = !self.needs_fp32(id);
+        let limit = if narrow || tied { SAFE_IN_PRODUCTS } else { FULL_RANGE };
+        let matrix = self.store(weight, outputs_first && !tied, self.encoding(limit, usize::from(!outputs_first)));
+        if tied && matrix.encoding == Encoding::F32 {
+            return self.gemm(id, &x, &matrix.values, bias);
+        }
+        // Runtimes fold what is done to a constant when they load it.
+        let values = if tied { self.e.transpose(&matrix.values, &[1, 0]) } else { matrix.values };
+
+        let e = &mut self.e;
+        let product = match matrix.encoding {
+            Encoding::F32 => e.op("MatMul", &[&x, &values]),
+            Encoding::F16 if narrow => {
+                let x = e.cast(&x, Element::Float16);
+                let product = e.op("MatMul", &[&x, &values]);
+                e.cast(&product, Element::Float32)
+            }
+            Encoding::Int8 { .. } if narrow => {
+                let parts = e.several("DynamicQuantizeLinear", &[&x], Vec::new(), 3);
+                let sums = e.op("MatMulInteger", &[&parts[0], &values, &parts[2]]);
+                let (sums, scales) = (e.cast(&sums, Element::Float32), e.op("Mul", &[&parts[1], &matrix.scales]));
+                e.op("Mul", &[&sums, &scales])
+            }
+            encoding => {
+                let mut wide = e.cast(&values, Element::Float32);
+                if encoding != Encoding::F16 {
+                    wide = e.op("Mul", &[&wide, &matrix.scales]);
+                }
+                e.op("MatMul", &[&x, &wide])
+            }
+        };
+        bias.map_or(product.clone(), |bias| e.op("Add", &[&product, &bias]))
+    }
+
+    /// Multiplies by a matrix that is stored as `[outputs, inputs]`.
+    fn gemm(&mut self, id: Id, x: &Name, matrix: &Name, bias: Option<Name>) -> Name {
+        let flat = |shape: &[Dim]| shape![Dim::product(&shape[..shape.len() - 1]), shape[shape.len() - 1]];
+        let (from, to) = (&self.ty(self.graph.nodes[id].operands[0]).shape, &self.ty(id).shape);
+        let x = self.reshape(x, from, &flat(from));
+        let inputs: Vec<_> = [&x, matrix].into_iter().chain(&bias).collect();
+        let product = self.e.with("Gemm", &inputs, [Attribute::int("transB", 1)]);
+        self.reshape(&product, &flat(to), to)
+    }
+
+    /// Whether a linear layer computes in fp32 whatever its weights are stored in. Those that add to a residual stream
+    /// which no norm resets do: their values outgrow fp16, as in T5, and have outliers that int8 flattens. So do those
+    /// over one vector a row, which cost nothing.
+    fn needs_fp32(&self, id: Id) -> bool {
+        let is_normalised = |id: Id| matches!(self.graph.nodes[id].op, Op::LayerNorm { .. } | Op::RmsNorm { .. });
+        let grows_stream = |&user: &Id| {
+            let node = &self.graph.nodes[user];
+            let is_stream = |&other: &Id| other != id && self.ty(other).shape == node.ty.shape && !is_normalised(other);
+            node.op == Op::Binary(Binary::Add) && node.operands.iter().any(is_stream)
+        };
+        self.ty(id).shape.len() == 2 || self.users[id].iter().any(grows_stream)
+    }
+}

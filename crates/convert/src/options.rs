@@ -1,0 +1,137 @@
+//! The choices that shape an export, whatever the model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use lockstep_error::{Error, Result};
+use lockstep_graph::{Model, Task};
+use serde::{Deserialize, Serialize};
+
+pub const OPSETS: RangeInclusive<i64> = 11..=23;
+
+/// Exports and recordings store it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub opset: i64,
+    /// From conventional names to the export's.
+    pub renames: BTreeMap<String, String>,
+    /// Fixes the sequence axis.
+    pub sequence_length: Option<usize>,
+    pub input_type: InputType,
+    pub optimize: bool,
+    pub precision: Precision,
+}
+
+/// The type of an export's integer inputs.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum InputType {
+    /// As PyTorch has them.
+    #[default]
+    Int64,
+    /// For runtimes without 64-bit integers at their interface.
+    Int32,
+}
+
+/// How an export stores and multiplies its matrices. Inputs and outputs are fp32 in every case.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Precision {
+    /// Unchanged.
+    #[default]
+    Fp32,
+    /// Half the size.
+    Fp16,
+    /// A quarter of the size, with activations quantized at run time.
+    Int8,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            opset: *OPSETS.start(),
+            renames: BTreeMap::new(),
+            sequence_length: None,
+            input_type: InputType::default(),
+            optimize: false,
+            precision: Precision::default(),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn rename<'a>(&'a self, name: &'a str) -> &'a str {
+        self.renames.get(name).map_or(name, String::as_str)
+    }
+
+    /// Refuses what cannot be written for this model.
+    pub fn check(&self, model: &Model) -> Result<()> {
+        if !OPSETS.contains(&self.opset) {
+            return Err(Error::input(format!(
+                "opset {} is not from {} to {}",
+                self.opset,
+                OPSETS.start(),
+                OPSETS.end()
+            )));
+        }
+        if let Some(length) = self.sequence_length {
+            let most = model.facts.positions.unwrap_or(1 << 16);
+            if !(1..=most).contains(&length) {
+                return Err(Error::input(format!("--sequence-length {length} is not from 1 to the model's {most}")));
+            }
+            if matches!(model.task, Task::TextGenerationWithPast | Task::Text2textGenerationWithPast) {
+                return Err(Error::input("a model with a cache cannot have a fixed --sequence-length")
+                    .with_hint("leave it out, or for a decoder pass --task text-generation"));
+            }
+        }
+
+        let mut all = BTreeSet::new();
+        for (_, graph) in &model.graphs {
+            let mut taken = BTreeSet::new();
+            for port in graph.input_ports().into_iter().chain(graph.output_ports()) {
+                let name = self.rename(&port.name);
+                if name.is_empty() || !taken.insert(name.to_owned()) {
+                    return Err(Error::input(format!(
+                        "each input and output needs a name of its own, and {name:?} is not one"
+                    )));
+                }
+                all.insert(port.name);
+            }
+        }
+        match self.renames.keys().find(|old| !all.contains(*old)) {
+            None => Ok(()),
+            Some(old) => {
+                let names: Vec<_> = all.into_iter().filter(|name| !name.contains('.')).collect();
+                Err(Error::input(format!("--rename {old}=... names no input or output"))
+                    .with_hint(format!("the form is OLD=NEW, and the model has {}", names.join(", "))))
+            }
+        }
+    }
+}

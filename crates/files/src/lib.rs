@@ -1,0 +1,68 @@
+//! Reads users' text and JSON files, the same way in every crate.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Component, Path};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use lockstep_error::{Error, Result};
+use serde::de::DeserializeOwned;
+
+/// The largest file that is read whole. The largest `tokenizer.json` in common use has about 35 MB.
+const MOST_BYTES: u64 = 256 << 20;
+
+/// How a file starts when Git has checked out a pointer in its place.
+pub const LFS_POINTER: &str = "version https://git-lfs";
+
+/// Opens a text file as UTF-8 without a byte order mark, from UTF-8 or marked UTF-16.
+pub fn open_text(path: &Path) -> Result<impl Read + Send + use<>> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file))
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    if path.metadata().is_ok_and(|file| file.len() > MOST_BYTES) {
+        return Err(Error::input(format!("{} is over the limit of {} MiB", path.display(), MOST_BYTES >> 20)));
+    }
+    let mut text = String::new();
+    open_text(path)?.read_to_string(&mut text).map_err(|cause| Error::reading(path, cause))?;
+    if text.starts_with(LFS_POINTER) { Err(lfs_pointer(path)) } else { Ok(text) }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|cause| Error::input(format!("cannot read {} as JSON: {cause}", path.display())))
+}
+
+pub fn lfs_pointer(path: &Path) -> Error {
+    Error::input(format!("{} is a Git LFS pointer, not the file itself", path.display()))
+        .with_hint("run `git lfs pull` in its repository")
+}
+
+/// Refuses a path, named in the file `source`, that could lead out of that file's folder.
+pub fn check_inside(relative: &str, source: &Path) -> Result<()> {
+    if Path::new(relative).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Ok(());
+    }
+    Err(Error::input(format!("{} names {relative:?}, which is outside its folder", source.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_make_no_difference() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for bytes in [&b"[1]"[..], b"\xef\xbb\xbf[1]", b"\xff\xfe[\x001\x00]\x00"] {
+            std::fs::write(&file, bytes).unwrap();
+            assert_eq!(read_json::<Vec<u8>>(file.path()).unwrap(), [1]);
+        }
+    }
+
+    #[test]
+    fn only_paths_that_stay_inside_pass() {
+        let stays = |path| check_inside(path, Path::new("index.json")).is_ok();
+        assert_eq!(["a.bin", "./b/a.bin", "../a.bin", "b/../../a", "/a"].map(stays), [true, true, false, false, false]);
+    }
+}

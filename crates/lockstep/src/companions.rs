@@ -1,0 +1,94 @@
+//! The config and tokenizer files beside an export: writing ours, and holding anyone's to the source's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES};
+use lockstep_error::{Error, Result};
+use lockstep_files::read_json;
+use lockstep_graph::Facts;
+use lockstep_text::{Fingerprint, Tokenizer};
+use serde_json::Value;
+
+const CONFIG: &str = "config.json";
+const WRITTEN_FOR_TOKENIZER: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
+
+/// The files that [`write`] may make.
+pub fn names(description: &Description) -> Vec<String> {
+    let names = description.files.keys().map(String::as_str).chain([CONFIG]).chain(WRITTEN_FOR_TOKENIZER);
+    names.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+pub fn write(description: &Description, facts: &Facts, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
+    let mut made: BTreeMap<_, _> = tokenizer
+        .map(|tokenizer| tokenizer.files_to_write(&description.files))
+        .transpose()?
+        .into_iter()
+        .flatten()
+        .collect();
+    let config = true_config(&description.config, facts);
+    if config != read_json::<Json>(&description.config_path)? {
+        made.insert(CONFIG, serde_json::to_string_pretty(&config).map_err(Error::environment)?);
+    }
+    let sources =
+        description.files.iter().map(|(name, path)| (name.as_str(), path)).chain([(CONFIG, &description.config_path)]);
+    let copies = sources.filter(|(name, _)| !made.contains_key(name));
+    // Not `fs::copy`, which would carry over a read-only file's permissions.
+    let copies = copies.map(|(name, path)| Ok((name, fs::read(path).map_err(|cause| Error::reading(path, cause))?)));
+    for file in copies.chain(made.iter().map(|(name, text)| Ok((*name, text.clone().into_bytes())))) {
+        let (name, bytes) = file?;
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(folder))
+            .and_then(|()| fs::write(&path, bytes))
+            .map_err(|cause| Error::writing(&path, cause))?;
+    }
+    Ok(())
+}
+
+/// The config, with the sizes that the tensors decide.
+fn true_config(config: &Json, facts: &Facts) -> Json {
+    let mut config = config.clone();
+    config.insert("vocab_size".into(), facts.vocabulary.into());
+    let stated = config.get("id2label").and_then(Value::as_object).map_or(2, Json::len);
+    if !facts.labels.is_empty() && stated != facts.labels.len() {
+        let labels = || facts.labels.iter().cloned().enumerate();
+        config.insert("id2label".into(), labels().map(|(id, label)| (id.to_string(), label)).collect());
+        config.insert("label2id".into(), labels().map(|(id, label)| (label, id)).collect());
+        config.retain(|key, _| !key.ends_with("num_labels"));
+    }
+    config
+}
+
+/// The config in an export's folder, which is empty if there is none.
+pub fn config_in(folder: &Path, name: &str) -> Result<Json> {
+    let path = folder.join(name);
+    if path.is_file() { read_json(&path) } else { Ok(Json::new()) }
+}
+
+pub fn tokenizer_in(folder: &Path, config: &Json) -> Result<Option<Tokenizer>> {
+    let names = TOKENIZER_FILES.into_iter().flatten().chain(&["sentence_bert_config.json"]);
+    let files = names.map(|name| (name.to_string(), folder.join(name))).filter(|(_, path)| path.is_file());
+    Tokenizer::load(&files.collect(), config, None)
+}
+
+/// How the tokenizer and the labels in an export's folder differ from the source's.
+pub fn disagreements(folder: &Path, facts: &Facts, source: Option<&Fingerprint>) -> Result<Vec<String>> {
+    let (config, mut found) = (config_in(folder, CONFIG)?, Vec::new());
+    if let Some(source) = source
+        && let Some(exported) = tokenizer_in(folder, &config)?
+    {
+        found.extend(source.difference(&exported)?);
+    }
+    if let Some(named) = config.get("id2label").and_then(Value::as_object).filter(|_| !facts.labels.is_empty()) {
+        let exported: Vec<_> =
+            (0..named.len()).map(|id| named.get(&id.to_string()).and_then(Value::as_str).unwrap_or_default()).collect();
+        if exported != facts.labels {
+            found.push(format!(
+                "id2label in the export's config.json is {exported:?}, and the model's is {:?}",
+                facts.labels
+            ));
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,81 @@
+//! What a user asks of a checkpoint.
+
+use std::str::FromStr;
+
+use lockstep_error::Error;
+use lockstep_graph::Task;
+use serde::{Deserialize, Serialize};
+
+/// The choices that shape a model's graphs. Exports and recordings store it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// Unless given, it comes from the config and the tensors.
+    pub task: Option<Task>,
+    pub outputs: Vec<Extra>,
+    /// In place of the task's outputs.
+    pub heads: Vec<Head>,
+    /// Picks one trunk where a file has several: how its tensors' names start.
+    pub prefix: Option<String>,
+    /// Whether `position_ids` is an input, where another tool's export departs from the convention.
+    pub position_ids: Option<bool>,
+    /// The same for `token_type_ids`.
+    pub token_type_ids: Option<bool>,
+    /// Computes a decoder's logits for the last position only.
+    pub last_logits: bool,
+}
+
+/// An output beyond the task's own.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Extra {
+    /// The pooler's view of the first token.
+    PoolerOutput,
+    /// The embeddings, and each layer's output.
+    HiddenStates,
+    /// Each layer's attention probabilities.
+    Attentions,
+}
+
+/// A linear layer of a home-made module, written `NAME=PREFIX:INPUT`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    /// The output's name.
+    pub name: String,
+    /// The layer's name in the checkpoint, without `.weight`.
+    pub prefix: String,
+    /// What the layer is applied to.
+    pub input: HeadInput,
+}
+
+/// What a [`Head`] is applied to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum HeadInput {
+    /// The first token.
+    Cls,
+    /// The pooler's output.
+    Pooler,
+    /// The mean of the real tokens.
+    Mean,
+    /// Every token.
+    Tokens,
+}
+
+impl FromStr for Head {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (name, rest) = text.split_once('=').filter(|(name, _)| !name.is_empty())?;
+            let (prefix, input) = rest.rsplit_once(':')?;
+            let prefix = prefix.trim_end_matches(".weight").trim_end_matches('.');
+            Some(Self { name: name.into(), prefix: prefix.into(), input: input.parse().ok()? })
+        };
+        parse().ok_or_else(|| Error::input(format!("{text:?} is not of the form NAME=PREFIX:cls|pooler|mean|tokens")))
+    }
+}

@@ -1,0 +1,216 @@
+//! One ONNX file of an export.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use half::f16;
+use lockstep_error::{Error, Result};
+use lockstep_graph::{Array, Arrays, names};
+use lockstep_onnx::{Element, Signature, Value, proto};
+use ndarray::ArcArray;
+use ort::session::{Session, SessionInputValue};
+use ort::value::{DynValue, Tensor};
+use prost::Message;
+
+use crate::{Runtime, naming};
+
+pub struct Part {
+    pub path: PathBuf,
+    /// Without its weights in memory.
+    pub model: proto::Model,
+    pub signature: Signature,
+    /// The conventional name of each input of the signature, where it has one.
+    pub inputs: Vec<Option<String>>,
+    pub outputs: Vec<Option<String>>,
+}
+
+impl Part {
+    pub fn read(path: &Path) -> Result<Self> {
+        let model = lockstep_onnx::read(path)?;
+        let signature = model.graph.as_ref().map(Signature::of).unwrap_or_default();
+        let mut part = Self { path: path.to_owned(), model, signature, inputs: Vec::new(), outputs: Vec::new() };
+        part.match_names(&BTreeMap::new());
+        Ok(part)
+    }
+
+    pub fn file_name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// Bytes of the file and of its external data.
+    pub fn size(&self) -> u64 {
+        let entries =
+            self.model.graph.iter().flat_map(|graph| graph.tensors()).flat_map(|tensor| &tensor.external_data);
+        let data = entries.filter(|entry| entry.key == "location").map(|entry| self.path.with_file_name(&entry.value));
+        let files: BTreeSet<_> = data.chain([self.path.clone()]).collect();
+        files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
+    }
+
+    /// `renames` lead from conventional names to this file's.
+    pub fn match_names(&mut self, renames: &BTreeMap<String, String>) {
+        self.inputs = self.signature.inputs.iter().map(|value| naming::input(&value.name, renames)).collect();
+        self.outputs = self.signature.outputs.iter().map(|value| naming::output(&value.name, renames)).collect();
+    }
+
+    pub fn input(&self, conventional: &str) -> Option<&Value> {
+        self.inputs.iter().position(|name| name.as_deref() == Some(conventional)).map(|at| &self.signature.inputs[at])
+    }
+
+    pub fn output(&self, conventional: &str) -> Option<&Value> {
+        self.outputs.iter().position(|name| name.as_deref() == Some(conventional)).map(|at| &self.signature.outputs[at])
+    }
+
+    /// The cache inputs, by their conventional names.
+    pub fn caches(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let named =
+            self.inputs.iter().zip(&self.signature.inputs).filter_map(|(name, value)| Some((name.as_deref()?, value)));
+        named.filter(|(name, _)| name.starts_with(names::PAST))
+    }
+
+    /// The narrowest type that the graph keeps matrices in, if that is below fp32.
+    pub fn reduced_precision(&self) -> Option<Element> {
+        let matrices = self
+            .model
+            .graph
+            .iter()
+            .flat_map(|graph| graph.tensors())
+            .filter(|tensor| tensor.dims.iter().filter(|&&length| length > 1).count() == 2);
+        let elements = matrices.map(|tensor| Element::of(tensor.data_type));
+        elements
+            .filter(|element| matches!(element, Element::Float16 | Element::Int8 | Element::Uint8))
+            .min_by_key(|element| element.size())
+    }
+
+    /// An error is ONNX Runtime's verdict on the graph.
+    pub(crate) fn load(&self, runtime: &Runtime) -> Result<Session> {
+        runtime
+            .builder()
+            .and_then(|mut builder| builder.commit_from_file(&self.path))
+            .map_err(|cause| self.failure("cannot load", cause))
+    }
+
+    pub(crate) fn run(&self, session: &mut Session, inputs: &Arrays) -> Result<Arrays> {
+        let results = session.run(self.feed(inputs)?).map_err(|cause| self.failure("fails on", cause))?;
+        let named = self
+            .outputs
+            .iter()
+            .zip(&self.signature.outputs)
+            .filter_map(|(name, value)| Some((name.clone()?, &value.name)));
+        Ok(named.filter_map(|(name, own)| Some((name, floats(results.get(own)?)?))).collect())
+    }
+
+    /// Runs the graph for the float values inside it that `wanted` picks, by their own names.
+    pub fn probe(
+        &self,
+        runtime: &Runtime,
+        inputs: &Arrays,
+        wanted: impl Fn(&proto::Node) -> bool,
+    ) -> Result<Vec<(String, Array)>> {
+        let mut model = self.model.clone();
+        let graph = model.graph.get_or_insert_default();
+        // Values inside a branch cannot be outputs, so the branch that will run takes the place of its `If`.
+        let switch = self.input(names::USE_CACHE_BRANCH).map(|value| value.name.clone());
+        if let Some(at) =
+            graph.node.iter().position(|node| node.op_type == "If" && node.input.first() == switch.as_ref())
+        {
+            let taken = if has_cache(inputs) { "then_branch" } else { "else_branch" };
+            let branch = graph.node[at]
+                .attribute
+                .iter()
+                .find(|attribute| attribute.name == taken)
+                .and_then(|attribute| attribute.g.clone());
+            let branch = branch.unwrap_or_default();
+            graph.node.splice(at..=at, branch.node);
+            graph.initializer.extend(branch.initializer);
+        }
+        let values = graph.node.iter().filter(|node| wanted(node)).filter_map(|node| node.output.first());
+        graph.output = values.map(|name| proto::ValueInfo { name: name.clone(), r#type: None }).collect();
+
+        let folder =
+            self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")).to_string_lossy();
+        let load = || {
+            let mut builder = runtime
+                .builder()?
+                .with_config_entry("session.model_external_initializers_file_folder_path", &folder)?;
+            builder.commit_from_memory(&model.encode_to_vec())
+        };
+        let mut session = load().map_err(|cause| self.failure("cannot load", cause))?;
+        let results = session.run(self.feed(inputs)?).map_err(|cause| self.failure("fails on", cause))?;
+        Ok(results.iter().filter_map(|(name, value)| Some((name.to_owned(), floats(&value)?))).collect())
+    }
+
+    fn feed(&self, inputs: &Arrays) -> Result<Vec<(String, SessionInputValue<'static>)>> {
+        let rows = inputs.get(names::INPUT_IDS).and_then(|ids| ids.shape().first().copied()).unwrap_or(1);
+        let value = |(name, declared): (&Option<String>, &Value)| {
+            let name = name.as_deref().unwrap_or(&declared.name);
+            let array = match inputs.get(name) {
+                Some(array) => array.clone(),
+                None if name == names::USE_CACHE_BRANCH => {
+                    Array::I64(ArcArray::from_elem(vec![1], has_cache(inputs).into()))
+                }
+                None if name.starts_with(names::PAST) && !has_cache(inputs) => Array::F32(ArcArray::zeros(vec![
+                    rows,
+                    declared.fixed(1).unwrap_or(1),
+                    0,
+                    declared.fixed(3).unwrap_or(1),
+                ])),
+                None => {
+                    return Err(Error::input(format!(
+                        "nothing gives the input {} of {}",
+                        declared.name,
+                        self.file_name()
+                    )));
+                }
+            };
+            let tensor = tensor(&array, declared.element).map_err(|cause| self.failure("cannot be fed", cause))?;
+            Ok((declared.name.clone(), tensor.into()))
+        };
+        self.inputs.iter().zip(&self.signature.inputs).map(value).collect()
+    }
+
+    fn failure(&self, what: &str, cause: ort::Error) -> Error {
+        Error::input(format!("ONNX Runtime {what} {}: {}", self.file_name(), cause.to_string().trim()))
+    }
+}
+
+fn has_cache(inputs: &Arrays) -> bool {
+    inputs.iter().any(|(name, array)| name.starts_with(names::PAST) && !array.shape().contains(&0))
+}
+
+/// In the type that the graph declares.
+fn tensor(array: &Array, element: Element) -> ort::Result<DynValue> {
+    macro_rules! of {
+        ($values:expr, $convert:expr) => {
+            Tensor::from_array((array.shape().to_vec(), $values.iter().copied().map($convert).collect::<Vec<_>>()))?
+                .into_dyn()
+        };
+    }
+    Ok(match (array, element) {
+        (Array::I64(ints), Element::Int64) => of!(ints, |int| int),
+        (Array::I64(ints), Element::Int32) => of!(ints, |int| int as i32),
+        (Array::I64(ints), Element::Bool) => of!(ints, |int| int != 0),
+        (Array::I64(ints), Element::Uint8) => of!(ints, |int| int as u8),
+        (_, Element::Float16) => of!(array.to_f32(), f16::from_f32),
+        (_, Element::Float64) => of!(array.to_f32(), f64::from),
+        _ => of!(array.to_f32(), |float| float),
+    })
+}
+
+/// Nothing if the value is not a tensor of floats.
+fn floats(value: &DynValue) -> Option<Array> {
+    let (shape, values) = (value.try_extract_tensor::<f32>().map(|(shape, values)| (shape, values.to_vec())))
+        .or_else(|_| {
+            value
+                .try_extract_tensor::<f16>()
+                .map(|(shape, values)| (shape, values.iter().map(|half| half.to_f32()).collect()))
+        })
+        .or_else(|_| {
+            value
+                .try_extract_tensor::<f64>()
+                .map(|(shape, values)| (shape, values.iter().map(|&wide| wide as f32).collect()))
+        })
+        .ok()?;
+    ArcArray::from_shape_vec(shape.iter().map(|&length| length as usize).collect::<Vec<_>>(), values)
+        .ok()
+        .map(Array::F32)
+}

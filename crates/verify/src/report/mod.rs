@@ -1,0 +1,294 @@
+//! What a check found, and its forms: text, JSON, JUnit XML, Markdown and HTML.
+
+mod html;
+mod junit;
+mod markdown;
+mod text;
+
+use std::collections::BTreeMap;
+
+use lockstep_graph::Task;
+pub use lockstep_metrics::Both;
+use lockstep_session::{Level, Runtime};
+use serde::Serialize;
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
+
+pub use text::printable;
+
+use crate::{Case, CaseKind};
+
+/// The version of the JSON form. Fields may be added within a version.
+const VERSION: u32 = 1;
+
+/// The verdict on one export, and all that it rests on.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Whether the export is in parity.
+    pub passed: bool,
+    /// As the user named it.
+    pub model: String,
+    /// As the user named it.
+    pub export: String,
+    /// The task's conventional name.
+    pub task: String,
+    /// `fp32`, `fp16` or `int8`, as found in the graph.
+    pub precision: String,
+    /// What computed the reference.
+    pub reference: String,
+    /// What ran the export.
+    pub runtime: String,
+    /// How far that optimised the graph.
+    pub level: Level,
+    /// The processor. Both sides run on it.
+    pub cpu: String,
+    /// Each output that was compared.
+    pub outputs: Vec<OutputReport>,
+    /// Each case that was run.
+    pub cases: Vec<CaseReport>,
+    /// The kinds of cases that were switched off.
+    pub skipped: Vec<CaseKind>,
+    /// Reasons to fail other than differing values.
+    pub problems: Vec<String>,
+    /// What was assumed or left out.
+    pub notes: Vec<String>,
+    /// Where the values first go wrong.
+    pub first_divergence: Option<Divergence>,
+    /// What the failing cases have in common, such as "only past 128 tokens".
+    pub condition: Option<String>,
+    /// Whose fault a failure is.
+    pub blame: Option<Blame>,
+    /// The inputs of the smallest case that fails.
+    pub failing_case: Option<Case>,
+    /// The error at each module, where it was measured.
+    pub layers: Vec<Layer>,
+    /// How many samples were run.
+    pub samples: usize,
+    /// How many texts and samples were cut to fit the model.
+    pub truncated: usize,
+    /// How alike the sides decide, from 0 to 1.
+    pub agreement: BTreeMap<String, f64>,
+    /// Each side's scores against the samples' labels.
+    pub metrics: BTreeMap<String, Both>,
+}
+
+/// One output, over all cases.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OutputReport {
+    /// Its conventional name.
+    pub name: String,
+    /// Whether it is in parity.
+    pub passed: bool,
+    /// How many elements were compared.
+    pub compared: u64,
+    /// How many of them are beyond the tolerance.
+    pub beyond_tolerance: u64,
+    /// The largest absolute difference.
+    pub max_abs: f64,
+    /// The largest relative difference, among elements that are larger than `atol`.
+    pub max_rel: f64,
+    /// The relative tolerance.
+    pub rtol: f64,
+    /// The absolute tolerance.
+    pub atol: f64,
+    /// The least `atol` with which every element would pass.
+    pub atol_needed: f64,
+    /// The element that needs it.
+    pub worst: Option<WorstElement>,
+    /// The rerun in f64, if elements were beyond the tolerance.
+    pub rounding: Option<Rounding>,
+    /// The cosine between the sides.
+    pub cosine: f64,
+    /// The length of the export's values over that of the reference's.
+    pub scale: f64,
+    /// For fp16 and int8, the share of clear decisions that agree.
+    pub agreement: Option<f64>,
+    /// Counts of differences: under 1e-9, under 1e-8, and so on, and from 1 up.
+    pub histogram: Vec<u64>,
+}
+
+/// An element of an output.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WorstElement {
+    /// The case's name.
+    pub case: String,
+    /// Its place in the output.
+    pub index: Vec<usize>,
+    /// The export's value.
+    pub onnx: f32,
+    /// The reference's value.
+    pub reference: f32,
+}
+
+/// The largest distances from libtorch's f64 result.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Rounding {
+    /// The export's.
+    pub onnx: f64,
+    /// That of libtorch in f32.
+    pub reference: f64,
+    /// Whether the first is at most eight times the second.
+    pub explains: bool,
+}
+
+/// One case, over all outputs.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CaseReport {
+    /// Such as "left padding".
+    pub name: String,
+    /// What it is there to show.
+    pub kind: CaseKind,
+    /// Rows and tokens.
+    pub shape: [usize; 2],
+    /// The user's text that it was made of.
+    pub text: Option<String>,
+    /// Whether all outputs were in parity.
+    pub passed: bool,
+    /// The largest absolute difference.
+    pub max_abs: f64,
+}
+
+/// Where an export first goes wrong.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// transformers' path of the module; or an output's name, if no module before it diverges.
+    pub module: String,
+    /// In another tool's export, the value that comes nearest to the module's.
+    pub node: Option<String>,
+    /// The case that shows it.
+    pub case: String,
+}
+
+/// What running a failing case without ONNX Runtime's optimisations showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Blame {
+    /// It still fails.
+    Graph,
+    /// It then passes.
+    Optimiser,
+}
+
+/// The error at a module's output.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Layer {
+    /// transformers' path of the module.
+    pub module: String,
+    /// The length of the difference over the length of the reference's value.
+    pub error: f64,
+}
+
+impl Report {
+    #[doc(hidden)]
+    pub fn about(model: &str, export: &std::path::Path) -> Self {
+        Self { model: model.into(), export: export.display().to_string(), ..Self::default() }
+    }
+
+    #[doc(hidden)]
+    pub fn start(&mut self, task: Task, runtime: &Runtime) {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        self.cpu = system
+            .cpus()
+            .first()
+            .map(|cpu| cpu.brand().trim())
+            .filter(|brand| !brand.is_empty())
+            .unwrap_or(std::env::consts::ARCH)
+            .into();
+        (self.task, self.precision, self.runtime, self.level) =
+            (task.to_string(), "fp32".into(), runtime.name.clone(), runtime.level);
+    }
+
+    #[doc(hidden)]
+    pub fn problem(&mut self, problem: String) {
+        self.passed = false;
+        self.problems.push(problem);
+    }
+}
+
+/// One line of a matrix of checks.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    pub name: String,
+    pub status: Status,
+    pub seconds: f64,
+    /// Why it has that status, in a line.
+    pub message: String,
+    pub report: Option<Report>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Status {
+    Passed,
+    Failed,
+    /// It could not be checked.
+    Error,
+    /// Its model is optional, and could not be fetched.
+    Skipped,
+}
+
+impl Row {
+    pub fn of(name: String, report: Report, seconds: f64) -> Self {
+        let status = if report.passed { Status::Passed } else { Status::Failed };
+        Self { name, status, seconds, message: report.headline(), report: Some(report) }
+    }
+}
+
+/// A form that a report file can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Format {
+    Json,
+    Xml,
+    Md,
+    Html,
+}
+
+impl Format {
+    /// With `lone`, the JSON of the only row's report stands at the top level.
+    pub fn render(self, rows: &[Row], lone: bool) -> lockstep_error::Result<String> {
+        #[derive(Serialize)]
+        struct Versioned<T> {
+            version: u32,
+            #[serde(flatten)]
+            content: T,
+        }
+        let json = |content: serde_json::Value| {
+            serde_json::to_string_pretty(&Versioned { version: VERSION, content }).map_err(|cause| cause.to_string())
+        };
+        let rendered = match (self, rows) {
+            (Self::Json, [only]) if lone => json(serde_json::json!(only.report)),
+            (Self::Json, _) => json(serde_json::json!({"passed": all_passed(rows), "rows": rows})),
+            (Self::Xml, _) => junit::render(rows),
+            (Self::Md, _) => Ok(markdown::render(rows)),
+            (Self::Html, _) => html::render(rows),
+        };
+        rendered.map_err(lockstep_error::Error::environment)
+    }
+}
+
+/// Skipped rows neither pass nor fail, but a matrix of nothing else has not passed.
+pub fn all_passed(rows: &[Row]) -> bool {
+    rows.iter().any(|row| row.status == Status::Passed)
+        && rows.iter().all(|row| matches!(row.status, Status::Passed | Status::Skipped))
+}
+
+/// Such as "3 passed, 1 failed".
+pub fn tally(rows: &[Row]) -> String {
+    let count = |status| (rows.iter().filter(|row| row.status == status).count(), status);
+    let counts = [Status::Passed, Status::Failed, Status::Error, Status::Skipped].map(count).into_iter();
+    let shown = counts.filter(|(count, status)| *count > 0 || *status == Status::Passed);
+    shown
+        .map(|(count, status)| {
+            format!("{count} {}", if status == Status::Error { "not checked".into() } else { status.to_string() })
+        })
+        .collect::<Vec<_>>()
+        .join(", ")
+}

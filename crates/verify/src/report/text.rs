@@ -1,0 +1,169 @@
+//! A report for a terminal. The other forms quote its lines.
+
+use std::fmt::{self, Display};
+
+use lockstep_graph::names;
+
+use super::{Blame, OutputReport, Report};
+
+/// Text with its control characters spelled out, so that it cannot steer a terminal or break a line.
+pub fn printable(text: &str) -> String {
+    text.chars().flat_map(|each| if each.is_control() { each.escape_default().collect() } else { vec![each] }).collect()
+}
+
+impl Report {
+    /// The verdict's main reason, in a line.
+    pub fn headline(&self) -> String {
+        let largest = self.outputs.iter().map(|output| output.max_abs).fold(0.0, f64::max);
+        let line = match (self.problems.first(), self.outputs.iter().find(|output| !output.passed)) {
+            (Some(problem), _) => problem.clone(),
+            (None, Some(output)) => {
+                let place = self.first_divergence.as_ref().map(|first| format!(", from {} on", first.module));
+                format!("{} differs by up to {:.1e}{}", output.name, output.max_abs, place.unwrap_or_default())
+            }
+            (None, None) => format!("largest difference {largest:.1e}"),
+        };
+        printable(&line)
+    }
+
+    /// The outputs, with all layers of a cache or the like on one line.
+    pub(super) fn grouped_outputs(&self) -> Vec<OutputReport> {
+        let mut groups: Vec<OutputReport> = Vec::new();
+        for output in &self.outputs {
+            let start = [names::PRESENT, names::HIDDEN_STATES, names::ATTENTIONS]
+                .into_iter()
+                .find(|start| output.name.starts_with(start));
+            let name = start.map_or(output.name.clone(), |start| format!("{start}*"));
+            let Some(group) = groups.iter_mut().find(|group| group.name == name) else {
+                groups.push(OutputReport { name, ..output.clone() });
+                continue;
+            };
+            (group.max_abs, group.max_rel) = (group.max_abs.max(output.max_abs), group.max_rel.max(output.max_rel));
+            (group.passed, group.cosine) = (group.passed && output.passed, group.cosine.min(output.cosine));
+            (group.compared, group.rounding) = (group.compared + output.compared, group.rounding.or(output.rounding));
+            group.histogram.iter_mut().zip(&output.histogram).for_each(|(sum, count)| *sum += count);
+        }
+        groups
+    }
+
+    /// Why it failed, a line for each finding.
+    pub(super) fn findings(&self) -> Vec<String> {
+        const MOST_OUTPUTS: usize = 3;
+        let mut lines = self.problems.clone();
+        let failing: Vec<_> = self.outputs.iter().filter(|output| !output.passed).collect();
+        failing.iter().take(MOST_OUTPUTS).for_each(|output| lines.extend(self.findings_on(output)));
+        if failing.len() > MOST_OUTPUTS {
+            lines.push(format!("{} more outputs fail", failing.len() - MOST_OUTPUTS));
+        }
+        lines.extend(self.first_divergence.as_ref().map(|first| {
+            let node = first.node.as_ref().map(|node| format!(" (in the export, {node})")).unwrap_or_default();
+            format!("first divergence: {}{node}, with {}", first.module, first.case)
+        }));
+        lines.extend(self.condition.as_ref().map(|condition| format!("it fails {condition}")));
+        lines.extend(self.blame.map(|blame| match blame {
+            Blame::Graph => "the graph is at fault: it also fails without ONNX Runtime's optimisations".into(),
+            Blame::Optimiser => {
+                "ONNX Runtime's optimiser is at fault: the graph passes without it (--level none)".into()
+            }
+        }));
+        lines.iter().map(|line| printable(line)).collect()
+    }
+
+    fn findings_on(&self, output: &OutputReport) -> Vec<String> {
+        let OutputReport { name, rtol, atol, compared, beyond_tolerance, .. } = output;
+        let mut lines = vec![format!(
+            "{name}: {beyond_tolerance} of {compared} elements are beyond rtol {rtol:e} and atol {atol:e}"
+        )];
+        if self.precision != "fp32" {
+            let agreement =
+                output.agreement.map(|share| format!(", and {share:.3} of clear decisions agree")).unwrap_or_default();
+            lines.push(format!(
+                "  its cosine is {:.5} and its length {:.3} of the reference's{agreement}",
+                output.cosine, output.scale
+            ));
+        }
+        lines.extend(output.worst.as_ref().map(|worst| {
+            format!(
+                "  the worst is {:?} with {}: {} against the reference's {}",
+                worst.index, worst.case, worst.onnx, worst.reference
+            )
+        }));
+        // Rounded up, so that the figure shown does pass.
+        lines.push(format!("  it would pass with --atol {:.1e}", output.atol_needed * 1.06));
+        lines.extend(output.rounding.map(|rounding| {
+            let verdict = if rounding.explains {
+                "this is rounding, and passes without your tolerances"
+            } else {
+                "this is not rounding"
+            };
+            format!(
+                "  the export is {:.1e} from libtorch's f64, whose f32 is {:.1e} from it: {verdict}",
+                rounding.onnx, rounding.reference
+            )
+        }));
+        lines
+    }
+
+    /// Metrics, then what was assumed or left out.
+    pub(super) fn remarks(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self
+            .metrics
+            .iter()
+            .map(|(name, both)| format!("{name}: reference {:.4}, onnx {:.4}", both.reference, both.onnx))
+            .collect();
+        lines.extend(self.agreement.iter().map(|(name, share)| format!("agreement in {name}: {share:.4}")));
+        if self.truncated > 0 {
+            lines.push(format!("note: texts truncated to fit: {}", self.truncated));
+        }
+        if !self.skipped.is_empty() {
+            lines.push(format!(
+                "note: switched off, and so not proven: {}",
+                self.skipped.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+            ));
+        }
+        lines.extend(self.notes.iter().map(|note| format!("note: {}", printable(note))));
+        lines
+    }
+
+    pub(super) fn setting(&self) -> String {
+        let samples = if self.samples > 0 { format!(" and {} samples", self.samples) } else { String::new() };
+        let cases = self.cases.iter().filter(|case| case.name != "samples").count();
+        printable(&format!(
+            "{}, {cases} cases{samples}; {} (level {}) against {}; on the CPU ({})",
+            self.task, self.runtime, self.level, self.reference, self.cpu
+        ))
+    }
+}
+
+impl OutputReport {
+    pub(super) fn verdict(&self) -> &'static str {
+        match (self.passed, self.rounding) {
+            (false, _) => "FAIL",
+            (true, Some(_)) => "ok (rounding)",
+            (true, None) => "ok",
+        }
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outputs = self.grouped_outputs();
+        let width = outputs.iter().map(|output| output.name.chars().count()).fold("output".len(), usize::max);
+        let cosine = |text: String| if self.precision == "fp32" { String::new() } else { format!("  {text:>8}") };
+        if !outputs.is_empty() {
+            writeln!(f, "{:width$}  {:>8}  {:>8}{}", "output", "max abs", "max rel", cosine("cosine".into()))?;
+        }
+        for output in outputs {
+            let (name, cosine) = (printable(&output.name), cosine(format!("{:.5}", output.cosine)));
+            writeln!(
+                f,
+                "{name:width$}  {:>8.1e}  {:>8.1e}{cosine}  {}",
+                output.max_abs,
+                output.max_rel,
+                output.verdict()
+            )?;
+        }
+        self.findings().iter().chain(&self.remarks()).try_for_each(|line| writeln!(f, "{line}"))?;
+        write!(f, "{}: {}", if self.passed { "PASS" } else { "FAIL" }, self.setting())
+    }
+}

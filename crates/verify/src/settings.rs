@@ -1,0 +1,108 @@
+//! What a user can say about a check.
+
+use std::collections::BTreeMap;
+
+use lockstep_text::SampleFile;
+use serde::{Deserialize, Serialize};
+
+use crate::{Case, CaseKind};
+
+const DEFAULT_TOLERANCE: f64 = 1e-4;
+const PADDED: [CaseKind; 3] = [CaseKind::RightPadding, CaseKind::LeftPadding, CaseKind::Holes];
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub tolerance: Tolerance,
+    /// By an output's name, or by its start and a `*`.
+    pub output_tolerances: BTreeMap<String, Tolerance>,
+    /// Kinds of cases that the user never serves.
+    pub skip: Vec<CaseKind>,
+    /// The most tokens in a built-in case.
+    pub longest: usize,
+    pub seed: u64,
+    pub texts: Vec<String>,
+    pub samples: Option<Samples>,
+    /// A case that was kept from an earlier check.
+    pub kept_case: Option<Case>,
+    /// The share of the reference's score that the export must reach in each metric.
+    pub min_share: Option<f64>,
+    /// Measures the error of each module even when the check passes.
+    pub by_layer: bool,
+    /// Shows progress through samples on a terminal.
+    pub progress: bool,
+}
+
+/// An element passes when `|onnx - reference| <= atol + rtol * |reference|`. Both are 1e-4 unless given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tolerance {
+    /// Relative.
+    pub rtol: Option<f64>,
+    /// Absolute.
+    pub atol: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Samples {
+    pub file: SampleFile,
+    pub batch_size: usize,
+    /// Of a row or a window. Unless given, 384 for questions and otherwise what the model takes.
+    pub max_length: Option<usize>,
+    pub window_overlap: usize,
+    pub question_length: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            tolerance: Tolerance::default(),
+            output_tolerances: BTreeMap::new(),
+            skip: Vec::new(),
+            longest: 512,
+            seed: 0,
+            texts: Vec::new(),
+            samples: None,
+            kept_case: None,
+            min_share: None,
+            by_layer: false,
+            progress: false,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn allows(&self, kind: CaseKind) -> bool {
+        !(self.skip.contains(&kind) || (PADDED.contains(&kind) && self.skip.contains(&CaseKind::Padding)))
+    }
+
+    pub(crate) fn serves_padding(&self) -> bool {
+        PADDED.into_iter().any(|kind| self.allows(kind))
+    }
+
+    /// The most specific pattern counts.
+    pub(crate) fn tolerance_of(&self, output: &str) -> Tolerance {
+        let own = self
+            .output_tolerances
+            .iter()
+            .filter(|(pattern, _)| names(pattern, output))
+            .max_by_key(|(pattern, _)| pattern.trim_end_matches('*').len());
+        let own = own.map(|(_, tolerance)| *tolerance).unwrap_or_default();
+        Tolerance { rtol: own.rtol.or(self.tolerance.rtol), atol: own.atol.or(self.tolerance.atol) }
+    }
+}
+
+pub(crate) fn names(pattern: &str, output: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == output, |start| output.starts_with(start))
+}
+
+impl Tolerance {
+    /// What the user gives is final.
+    pub(crate) fn is_given(self) -> bool {
+        self.rtol.is_some() || self.atol.is_some()
+    }
+
+    /// `(rtol, atol)`
+    pub(crate) fn values(self) -> (f64, f64) {
+        (self.rtol.unwrap_or(DEFAULT_TOLERANCE), self.atol.unwrap_or(DEFAULT_TOLERANCE))
+    }
+}
