@@ -35,6 +35,12 @@ pub fn lower(graph: &Graph, options: &Options, shared: &mut Initializers, prefix
     let e = Emitter::new(options.opset, shared, prefix);
     let mut lowering =
         Lowering { graph, users: graph.users(), options, e, values: Vec::new(), symbols: HashMap::new() };
+    // An input's shape may define a symbol that an earlier node needs.
+    for port in graph.input_ports() {
+        for (axis, symbol) in port.ty.shape.iter().enumerate().filter_map(|(axis, dim)| Some((axis, dim.symbol()?))) {
+            lowering.symbols.entry(symbol).or_insert_with(|| (options.rename(&port.name).into(), axis));
+        }
+    }
     let mut modules = graph.modules().peekable();
     for (id, node) in graph.nodes.iter().enumerate() {
         // A node belongs to the next module that ends.
@@ -149,9 +155,6 @@ impl<'a> Lowering<'a> {
 
     fn input(&mut self, name: &str, ty: &Type) -> Name {
         let input = Name::from(self.options.rename(name));
-        for (axis, symbol) in ty.shape.iter().enumerate().filter_map(|(axis, dim)| Some((axis, dim.symbol()?))) {
-            self.symbols.entry(symbol).or_insert_with(|| (input.clone(), axis));
-        }
         if (ty.dtype, self.options.input_type) == (Dtype::Int, InputType::Int32) {
             self.e.cast(&input, Element::Int64)
         } else {

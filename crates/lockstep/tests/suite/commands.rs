@@ -1,0 +1,110 @@
+//! The other commands, and the command line's manners.
+
+use std::process::Stdio;
+
+use lockstep_graph::{Array, Arrays, Backend, Stage, names};
+use lockstep_session::Export;
+use ndarray::arr2;
+use serde_json::Value;
+
+use crate::support::{self, Sandbox, expect};
+
+#[test]
+fn a_missing_runtime_is_exit_3_with_its_remedy_and_no_verify_needs_none() {
+    let sandbox = Sandbox::new();
+    let run = |code, line| {
+        expect(
+            code,
+            sandbox
+                .command(line)
+                .env("LOCKSTEP_CACHE", sandbox.path("empty"))
+                .env_remove("LIBTORCH")
+                .env_remove("ORT_DYLIB_PATH"),
+        )
+        .stderr
+    };
+    run(0, "convert @models/bert out --no-verify");
+    for line in ["verify @models/bert out", "doctor"] {
+        assert!(run(3, line).contains("lockstep doctor --fetch"));
+    }
+    assert_eq!(sandbox.run(0, "doctor").stdout.matches(", loads").count(), 2);
+}
+
+#[test]
+fn generation_is_the_same_with_and_without_a_cache_and_sampling_is_seeded() {
+    let sandbox = Sandbox::new();
+    let text = |out, flags| {
+        sandbox.run(0, &format!("generate {out} --text the~ferry --text soup --max-new-tokens 12 {flags}")).stdout
+    };
+    for (out, flags) in [("cached", ""), ("plain", "--task text-generation"), ("last", "--last-logits --optimize")] {
+        sandbox.run(0, &format!("convert @models/qwen2 {out} {flags}"));
+        assert_eq!(text(out, ""), text("cached", "--top-k 1"));
+    }
+    assert_eq!(text("cached", "--top-p 0.9 --seed 1"), text("cached", "--top-p 0.9 --seed 1"));
+    assert_ne!(text("cached", "--top-p 0.9 --seed 1"), text("cached", "--top-p 0.9 --seed 2"));
+}
+
+#[test]
+fn forced_and_stop_tokens_are_honoured_and_other_settings_named() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @models/bart out --no-verify");
+    let id = sandbox.json("out/vocab.json")["Q"].clone();
+    sandbox.edit_json("out/generation_config.json", |settings| {
+        (settings["forced_bos_token_id"], settings["num_beams"]) = (id.clone(), 4.into())
+    });
+    let outcome = sandbox.run(0, "generate out --text a --max-new-tokens 5");
+    assert!(outcome.stdout.starts_with('Q') && outcome.stderr.contains("num_beams = 4"), "{}", outcome.stdout);
+    sandbox.edit_json("out/generation_config.json", |settings| settings["eos_token_id"] = Value::Array(vec![id]));
+    assert_eq!(sandbox.run(0, "generate out --text a").stdout, "\n");
+}
+
+#[test]
+fn an_optimized_export_gives_padding_harmless_values() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @variants/bert-question-answering out --optimize --outputs hidden_states --no-verify");
+    let export = Export::open(&sandbox.path("out")).unwrap();
+    for mask in [arr2(&[[0, 1, 0, 1, 0], [0, 0, 0, 0, 0]]), arr2(&[[0; 5]; 2])] {
+        let ints = |values: ndarray::Array2<i64>| Array::I64(values.into_dyn().into_shared());
+        let inputs = [
+            (names::INPUT_IDS, &mask + 9),
+            (names::ATTENTION_MASK, mask.clone()),
+            (names::TOKEN_TYPE_IDS, ndarray::Array2::zeros(mask.dim())),
+        ];
+        let inputs: Arrays = inputs.map(|(name, values)| (name.into(), ints(values))).into();
+        let outputs = export.load(&support::onnx_runtime()).unwrap().run(Stage::Whole, &inputs).unwrap();
+        for ((row, column), &real) in mask.indexed_iter() {
+            assert_eq!(outputs[names::END_LOGITS].to_f32()[[row, column]] <= -1e4, real == 0);
+            assert_eq!(outputs["hidden_states.1"].to_f32()[[row, column, 3]] == 0.0, real == 0);
+        }
+    }
+}
+
+#[test]
+fn inspect_and_bench_describe_an_export() {
+    let sandbox = Sandbox::new();
+    let json = |line| serde_json::from_str::<Value>(&sandbox.run(0, line).stdout).unwrap();
+    assert_eq!(json("inspect @models/bert --json --set num_hidden_layers=1")["unused"].as_array().unwrap().len(), 16);
+    sandbox.run(0, "convert @models/bert full --no-verify --opset 17");
+    sandbox.run(0, "convert @models/bert half --no-verify --dtype fp16");
+    let export = json("inspect full --json");
+    assert_eq!((&export["opset"], &export["operators"]["LayerNormalization"]), (&17.into(), &5.into()));
+    let figures = json("bench full half --json --rounds 1");
+    assert!(figures[0]["bytes"] == export["bytes"] && figures[1]["texts_per_second"].as_f64() > Some(0.0), "{figures}");
+}
+
+#[test]
+fn quiet_says_nothing_and_a_closed_pipe_is_no_error() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.run(0, "convert @models/bert out --quiet").stderr, "");
+    sandbox.write("texts.txt", "the dog\n".repeat(100_000));
+    for (code, line) in [
+        (0, "tokenize out --samples texts.txt"),
+        (0, "completions bash"),
+        (1, "verify @models/bert out --atol 0 --rtol 0 -q"),
+    ] {
+        let mut child = sandbox.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        drop(child.stdout.take());
+        let output = child.wait_with_output().unwrap();
+        assert_eq!((output.status.code(), output.stderr), (Some(code), Vec::new()), "{line}");
+    }
+}

@@ -1,0 +1,20 @@
+//! The tests that need both runtimes or the command. They are one program, since each would take long to link.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test's helpers fail by panicking")]
+
+mod bad_input;
+mod checkpoints;
+mod commands;
+mod faults;
+mod goldens;
+mod hub;
+mod manual;
+mod matrix;
+mod ops;
+mod publishing;
+mod samples;
+mod spoil;
+mod stored;
+mod support;
+mod tokenizers;
+mod verdict;
