@@ -18,6 +18,8 @@ pub fn run() -> Result<ExitCode> {
 
     let mut rustfmt = workspace::cargo("fmt")?;
     rustfmt.args(["--all", "--check"]);
+    let mut consumers = workspace::cargo("fmt")?;
+    consumers.args(["--check", "--manifest-path", crate::scripts::CONSUMERS]);
     let mut clippy = workspace::compile("clippy")?;
     clippy.args(["--all-targets", "--", "--deny", "warnings"]);
     let mut rustdoc = workspace::compile("doc")?;
@@ -25,6 +27,7 @@ pub fn run() -> Result<ExitCode> {
 
     let checks = [
         rustfmt,
+        consumers,
         on_scripts(&["ruff", "format", "--check"]),
         on_scripts(&["ruff", "check"]),
         on_scripts(&["mypy"]),

@@ -4,6 +4,7 @@ mod build;
 mod lint;
 mod parity;
 mod process;
+mod scripts;
 mod test;
 mod venv;
 mod workspace;
@@ -28,6 +29,17 @@ enum Task {
     Lint,
     /// Build, then run the matrix in lockstep.toml
     Parity(parity::Args),
+    /// Build, then time Lockstep and optimum-onnx in turns. The machine should be idle
+    Bench {
+        /// The parts to run: export, inference, decoding, int8, commands. All unless given
+        parts: Vec<String>,
+    },
+    /// Build, then load exports in optimum, sentence-transformers, transformers.js, fastembed and tract
+    Interop,
+    /// Build an archive and a wheel into target/dist
+    Dist,
+    /// Rewrite testdata/ from transformers
+    Goldens,
 }
 
 /// What `lockstep` exits with when the environment fails, so that a failed build never reads as a parity verdict.
@@ -47,6 +59,10 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Fetch => fetch()?,
         Task::Build => println!("{}", build::run()?.display()),
+        Task::Bench { parts } => scripts::bench(&parts)?,
+        Task::Interop => scripts::interop()?,
+        Task::Dist => scripts::dist()?,
+        Task::Goldens => scripts::goldens()?,
         Task::Lint => return lint::run(),
         Task::Test(args) => return test::run(args),
         Task::Parity(args) => return parity::run(args),

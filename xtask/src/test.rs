@@ -1,5 +1,6 @@
 //! `cargo xtask test`.
 
+use std::env::consts::EXE_SUFFIX;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -17,10 +18,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    // The command-line tests start the worker, which `cargo test` alone does not leave beside `lockstep`.
-    build::run()?;
+    // Tests start the worker, which `cargo test` alone may not build, and which the docs' examples are not beside.
+    let worker = build::run()?.with_file_name(format!("lockstep-torch{EXE_SUFFIX}"));
     let mut test = workspace::compile("test")?;
-    test.args(args.cargo);
+    test.args(args.cargo).env("LOCKSTEP_WORKER", worker);
     if !args.harness.is_empty() {
         test.arg("--").args(args.harness);
     }

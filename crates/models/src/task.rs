@@ -67,10 +67,15 @@ fn infer(cx: &Context<'_>) -> Result<(Task, Option<String>)> {
     let mut tuned: Vec<Task> = stored.iter().copied().filter(|&task| !is_pretraining(task)).collect();
     let generation = cx.family.tasks().find(|&task| generates(task));
 
+    let has_own_head = class.is_some_and(|class| class.ends_with("ForMaskedLM"))
+        && cx.family.pretraining_heads.iter().any(|head| has(head));
+
     // A config often comes from the model that was fine-tuned, and then names its pretraining head.
     let task = match stated {
         Some(task) if !is_pretraining(task) || task == NextSentencePrediction => return Ok((task, None)),
-        Some(task) if tuned.is_empty() && (stored.contains(&task) || generates(task)) => return Ok((task, None)),
+        Some(task) if tuned.is_empty() && (stored.contains(&task) || generates(task) || has_own_head) => {
+            return Ok((task, None));
+        }
         None if class.is_some() && !stored.is_empty() => {
             let class = class.unwrap_or_default();
             return Err(Error::input(format!("the class {class} is not one whose head is known")).with_hint(SETTLE_IT));

@@ -194,7 +194,7 @@ impl<'a> Emitter<'a> {
     }
 
     /// An operator whose axes are an attribute before the opset `input_from`, and an input from then on.
-    fn along(&mut self, operator: &str, x: &Name, axes: &[i64], input_from: i64) -> Name {
+    pub fn along(&mut self, operator: &str, x: &Name, axes: &[i64], input_from: i64) -> Name {
         if self.opset < input_from {
             return self.with(operator, &[x], [Attribute::ints("axes", axes)]);
         }

@@ -1,10 +1,10 @@
 //! The ops that read matrices, and the form in which each precision stores those.
 
-use lockstep_graph::{Binary, Dim, Id, Layout, Op, shape};
+use lockstep_graph::{Binary, Dim, Id, Layout, Op, Reduce, shape};
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::Attribute;
 
-use super::{Lowering, Name};
+use super::{Emitter, Lowering, Name};
 use crate::Precision;
 use crate::payload::{Encoding, Payload};
 
@@ -85,6 +85,7 @@ impl Lowering<'_> {
         // Runtimes fold what is done to a constant when they load it.
         let values = if tied { self.e.transpose(&matrix.values, &[1, 0]) } else { matrix.values };
 
+        let changes_width = self.ty(operands[0]).shape.last() != self.ty(id).shape.last();
         let e = &mut self.e;
         let product = match matrix.encoding {
             Encoding::F32 => e.op("MatMul", &[&x, &values]),
@@ -93,12 +94,14 @@ impl Lowering<'_> {
                 let product = e.op("MatMul", &[&x, &values]);
                 e.cast(&product, Element::Float32)
             }
-            Encoding::Int8 { .. } if narrow => {
-                let parts = e.several("DynamicQuantizeLinear", &[&x], Vec::new(), 3);
-                let sums = e.op("MatMulInteger", &[&parts[0], &values, &parts[2]]);
-                let (sums, scales) = (e.cast(&sums, Element::Float32), e.op("Mul", &[&parts[1], &matrix.scales]));
-                e.op("Mul", &[&sums, &scales])
+            // A few tokens have outliers around a feed-forward block, and one range for the batch would flatten the rest.
+            Encoding::Int8 { .. } if narrow && changes_width => {
+                let size = largest_size(e, &x);
+                let levelled = e.op("Div", &[&x, &size]);
+                let product = integer_product(e, &levelled, &values, &matrix.scales);
+                e.op("Mul", &[&product, &size])
             }
+            Encoding::Int8 { .. } if narrow => integer_product(e, &x, &values, &matrix.scales),
             encoding => {
                 let mut wide = e.cast(&values, Element::Float32);
                 if encoding != Encoding::F16 {
@@ -132,4 +135,18 @@ impl Lowering<'_> {
         };
         self.ty(id).shape.len() == 2 || self.users[id].iter().any(grows_stream)
     }
+}
+
+fn integer_product(e: &mut Emitter<'_>, x: &Name, matrix: &Name, scales: &Name) -> Name {
+    let parts = e.several("DynamicQuantizeLinear", &[x], Vec::new(), 3);
+    let sums = e.op("MatMulInteger", &[&parts[0], matrix, &parts[2]]);
+    let (sums, scales) = (e.cast(&sums, Element::Float32), e.op("Mul", &[&parts[1], scales]));
+    e.op("Mul", &[&sums, &scales])
+}
+
+/// Of each vector, and never zero. Two reductions are faster than a copy without signs.
+fn largest_size(e: &mut Emitter<'_>, x: &Name) -> Name {
+    let (highest, lowest) = (e.reduce(Reduce::Max, x, -1), e.along("ReduceMin", x, &[-1], 18));
+    let (deepest, least) = (e.op("Neg", &[&lowest]), e.float(1e-12));
+    e.op("Max", &[&highest, &deepest, &least])
 }

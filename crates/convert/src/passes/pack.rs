@@ -1,7 +1,7 @@
 //! Skips padding: linear layers, norms and activations run on one packed row of the tokens that matter, which are
 //! spread out only for attention and the outputs.
 
-use lockstep_graph::{Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor, names};
+use lockstep_graph::{Binary, Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor, names};
 
 use super::spots::Spots;
 use super::{is_tokenwise, named, redo};
@@ -20,6 +20,7 @@ pub fn skip_padding(graph: &Graph) -> Result<Graph, String> {
         early.push(operands.filter(|_| is_early).map(|operands| g.push(node.op.clone(), &operands)));
     }
     let tokens = Dim::from(Symbol::Sequence);
+    let padding_matters = padding_matters(graph, mask);
     let mask = early[mask].ok_or("its mask depends on its weights")?;
     let real = mask.narrow(1, mask.dim(1) - tokens, tokens);
     let mut kept = real;
@@ -29,7 +30,7 @@ pub fn skip_padding(graph: &Graph) -> Result<Graph, String> {
     }
 
     let mut packing = Packing { graph, g: &g, batch: real.shape(), spots: Spots::new(kept), forms: Vec::new() };
-    for ((node, early), padding_matters) in graph.nodes.iter().zip(early).zip(padding_matters(graph)) {
+    for ((node, early), padding_matters) in graph.nodes.iter().zip(early).zip(padding_matters) {
         let forms = match early {
             Some(padded) => Forms { padded, packed: None, trimmed: None },
             None if padding_matters => packing.unchanged(node),
@@ -58,14 +59,19 @@ fn padding_mask(graph: &Graph) -> Option<Id> {
 }
 
 /// For each node, whether its values at padded places reach a result.
-fn padding_matters(graph: &Graph) -> Vec<bool> {
+fn padding_matters(graph: &Graph, mask: Id) -> Vec<bool> {
+    // A mask may be there for another reason, such as causality.
+    let hides_padding = |&own: &Id| {
+        own == mask || (graph.nodes[own].op == Op::Binary(Binary::And) && graph.nodes[own].operands.contains(&mask))
+    };
     let mut matters = vec![false; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         let mut passes_on = vec![matters[id]; node.operands.len()];
         match &node.op {
             Op::Keep { .. } => passes_on[0] = false,
             Op::Attention(settings) | Op::AttentionWeights(settings) => {
-                passes_on[1..3].fill(!settings.masked || (settings.sees_self && matters[id]));
+                let is_hidden = settings.extras(&node.operands).0.is_some_and(hides_padding);
+                passes_on[1..3].fill(!is_hidden || (settings.sees_self && matters[id]));
             }
             Op::Reduce { axis: 1, .. }
             | Op::CumSum { axis: 1 }

@@ -1,6 +1,6 @@
 //! `lockstep bench`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use lockstep_error::{Error, Result};
@@ -19,11 +19,12 @@ use crate::{RuntimeOptions, engines};
 
 /// All batches are held in memory, and run several times.
 const DEFAULT_LIMIT: usize = 256;
+const CACHED_STEPS: usize = 8;
 const DEFAULT_LENGTH: usize = 512;
 const WORDS: &str =
     "We watched the boats come in while the market closed, and then we walked the long way home through the old town.";
 
-/// Compare exports' speed on your samples, taking turns. For an encoder-decoder it times the encoder
+/// Compare exports' speed on your samples, taking turns
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   lockstep bench plain/ optimized/ --samples dev.tsv --batch-size 32
@@ -59,6 +60,63 @@ struct Figures {
     median_ms: f64,
     p95_ms: f64,
     texts_per_second: f64,
+    /// Of one more token for each row of a batch, where there is a cache.
+    step_ms: Option<f64>,
+}
+
+struct Runner<'e> {
+    served: &'e Served,
+    onnx: Loaded<'e>,
+    load_seconds: f64,
+    batches: Vec<Arrays>,
+    /// Seconds of each batch, and of each cached step.
+    times: [Vec<f64>; 2],
+}
+
+impl Runner<'_> {
+    fn round(&mut self) -> Result<()> {
+        let export = &self.served.export;
+        for batch in &self.batches {
+            let (mut chain, start) = (Chain::default(), Instant::now());
+            let &[rows, length] = batch[names::INPUT_IDS].shape() else { continue };
+            let filled = |columns, value| Array::I64(ArcArray::from_elem(vec![rows, columns], value));
+            let step = |length: usize| {
+                let inputs = [
+                    (names::INPUT_IDS, 1, 0),
+                    (names::ATTENTION_MASK, length + 1, 1),
+                    (names::POSITION_IDS, 1, length as i64),
+                ];
+                inputs.map(|(name, columns, value)| (name.to_owned(), filled(columns, value))).into()
+            };
+            if export.has_encoder() {
+                chain.encode(&mut self.onnx, batch.clone())?;
+            }
+            chain.step(&mut self.onnx, if export.has_encoder() { step(0) } else { batch.clone() })?;
+            self.times[0].push(start.elapsed().as_secs_f64());
+            for length in (length..self.served.positions()).take(if export.has_cache() { CACHED_STEPS } else { 0 }) {
+                let start = Instant::now();
+                chain.step(&mut self.onnx, step(length))?;
+                self.times[1].push(start.elapsed().as_secs_f64());
+            }
+        }
+        Ok(())
+    }
+
+    fn figures(mut self, path: &Path, texts: usize) -> Figures {
+        self.times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+        let milliseconds =
+            |times: &[f64], percent: usize| times.get(times.len() * percent / 100).map(|seconds| 1e3 * seconds);
+        let [batches, steps] = &self.times;
+        Figures {
+            export: path.display().to_string(),
+            bytes: self.served.export.parts.iter().map(|part| part.size()).sum(),
+            load_seconds: self.load_seconds,
+            median_ms: milliseconds(batches, 50).unwrap_or_default(),
+            p95_ms: milliseconds(batches, 95).unwrap_or_default(),
+            texts_per_second: texts as f64 / batches.iter().sum::<f64>(),
+            step_ms: milliseconds(steps, 50),
+        }
+    }
 }
 
 impl Bench {
@@ -66,31 +124,26 @@ impl Bench {
         let texts = self.texts(console)?;
         let served = self.exports.iter().map(|path| Served::open(path)).collect::<Result<Vec<_>>>()?;
         let runtime = engines::onnx_runtime(&self.runtime, console.shows_progress())?;
-        let mut runners: Vec<(Loaded<'_>, f64, Vec<Arrays>, Vec<f64>)> = Vec::new();
-        for each in &served {
-            let (batches, start) = (self.batches(each, &texts)?, Instant::now());
-            runners.push((each.export.load(&runtime)?, start.elapsed().as_secs_f64(), batches, Vec::new()));
+        let mut runners = Vec::new();
+        for served in &served {
+            let (batches, start) = (self.batches(served, &texts)?, Instant::now());
+            let onnx = served.export.load(&runtime)?;
+            let mut runner = Runner {
+                served,
+                onnx,
+                load_seconds: start.elapsed().as_secs_f64(),
+                batches,
+                times: Default::default(),
+            };
+            runner.round()?;
+            runners.push(Runner { times: Default::default(), ..runner });
         }
-        for round in 0..=self.rounds {
-            for (onnx, _, batches, times) in &mut runners {
-                for batch in batches.iter() {
-                    let start = Instant::now();
-                    Chain::default().step(onnx, batch.clone())?;
-                    times.extend((round > 0).then(|| start.elapsed().as_secs_f64()));
-                }
-            }
+        for _ in 0..self.rounds {
+            runners.iter_mut().try_for_each(Runner::round)?;
         }
-
-        let figures = runners.into_iter().zip(&served).zip(&self.exports).map(
-            |(((_, load_seconds, _, mut times), served), path)| {
-                times.sort_by(f64::total_cmp);
-                let [median_ms, p95_ms] = [50, 95].map(|percent| 1e3 * times[times.len() * percent / 100]);
-                let texts_per_second = (texts.len() * usize::from(self.rounds)) as f64 / times.iter().sum::<f64>();
-                let bytes = served.export.parts.iter().map(|part| part.size()).sum();
-                Figures { export: path.display().to_string(), bytes, load_seconds, median_ms, p95_ms, texts_per_second }
-            },
-        );
-        let figures: Vec<_> = figures.collect();
+        let count = texts.len() * usize::from(self.rounds);
+        let figures: Vec<_> =
+            runners.into_iter().zip(&self.exports).map(|(runner, path)| runner.figures(path, count)).collect();
         console.result(if self.json { format!("{:#}", serde_json::json!(figures)) } else { table(&figures) })
     }
 
@@ -151,14 +204,16 @@ impl Bench {
 
 fn table(all: &[Figures]) -> String {
     let width = all.iter().map(|figures| figures.export.chars().count()).fold("export".len(), usize::max);
-    let row = |Figures { export, bytes, load_seconds, median_ms, p95_ms, texts_per_second }: &Figures| {
+    let row = |Figures { export, bytes, load_seconds, median_ms, p95_ms, texts_per_second, step_ms }: &Figures| {
         let (name, size, gain) = (printable(export), megabytes(*bytes), texts_per_second / all[0].texts_per_second);
+        let step = step_ms.map(|step| format!(" {step:>8.2}")).unwrap_or_default();
         format!(
-            "\n{name:width$} {size:>9} {load_seconds:>7.2} {median_ms:>10.1} {p95_ms:>8.1} {texts_per_second:>9.1} {gain:>6.2}x"
+            "\n{name:width$} {size:>9} {load_seconds:>7.2} {median_ms:>10.1} {p95_ms:>8.1} {texts_per_second:>9.1} {gain:>6.2}x{step}"
         )
     };
+    let step = if all.iter().any(|figures| figures.step_ms.is_some()) { "  step ms" } else { "" };
     format!(
-        "{:width$}      size  load s  median ms   p95 ms   texts/s   speed{}",
+        "{:width$}      size  load s  median ms   p95 ms   texts/s   speed{step}{}",
         "export",
         all.iter().map(row).collect::<String>()
     )

@@ -53,6 +53,11 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
     let scale = layer.scale(embedded) / (1.0 + terms.map(f64::from).iter().sum::<f64>()).sqrt();
     let positions = config.flag("relative_attention").then(|| Positions::new(&w, pass, embedded.width(), terms));
 
+    if positions.is_none() && listed(config, "norm_rel_ebd", "layer_norm") {
+        // transformers makes this norm even with no table to apply it to.
+        w.layer_norm("LayerNorm", embedded, layer.epsilon);
+    }
+
     (0..config.layers("num_hidden_layers")).fold(embedded, |x, index| {
         let own = w.at("layer").at(index);
         let [query, key, value] = layer.project(&own, x);

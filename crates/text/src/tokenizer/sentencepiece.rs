@@ -94,7 +94,8 @@ fn unigram(model: &Model, settings: &Settings) -> Value {
     let (before, skipped, after, unknown) = match settings.scheme {
         Scheme::XlmRoberta => (free(&["<s>", "<pad>", "</s>", "<unk>"]), 3, free(&["<mask>"]), 3),
         Scheme::Camembert => {
-            (free(&["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"]), 1, free(&["<mask>"]), 3)
+            let unused = json!(["<unk>NOTUSED", -100.0]);
+            ([free(&["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>"]), vec![unused]].concat(), 1, free(&["<mask>"]), 3)
         }
         _ => (
             Vec::new(),

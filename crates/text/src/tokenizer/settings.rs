@@ -99,7 +99,8 @@ impl Settings {
 
         let mut defaults = Json::new();
         for (key, token) in SPECIAL_KEYS.iter().zip(scheme.special_tokens()).filter(|(_, token)| !token.is_empty()) {
-            let swallows_space = *key == "mask_token" && !matches!(scheme, Scheme::Bert | Scheme::Deberta);
+            let swallows_space =
+                *key == "mask_token" && !matches!(scheme, Scheme::Bert | Scheme::Deberta | Scheme::Roberta);
             defaults.insert(key.to_string(), json!({"content": token, "lstrip": swallows_space}));
         }
         if matches!(scheme, Scheme::Xlnet | Scheme::Llama) && !class.is_some_and(is_generic) {

@@ -1,0 +1,193 @@
+"""Times Lockstep and optimum-onnx in turns, and prints ratios. Run it with `cargo xtask bench`, on an idle machine."""
+
+import contextlib
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+import psutil
+from huggingface_hub import snapshot_download
+
+Command = list[Any]
+
+MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+LARGE = "google-bert/bert-large-uncased-whole-word-masking-finetuned-squad"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+FEATURES, CLASSES = "feature-extraction", "text-classification"
+CAUSAL, SEQ2SEQ = "text-generation-with-past", "text2text-generation-with-past"
+WORDS = "we watched the boats come in while the market closed and then walked home through the old town"
+MIB = 2**20
+
+
+def folder(model: str) -> Path:
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]))
+
+
+def measure(command: Command) -> tuple[float, float]:
+    """Seconds, and the peak MiB of the process and its children together."""
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+                process.wait(0.05)
+        seconds = time.perf_counter() - start
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode()[-2000:]}")
+    return seconds, peak / MIB
+
+
+def show(label: str, ratios: list[float]) -> None:
+    print(f"=> {label}: {geometric_mean(ratios):.2f}", flush=True)
+
+
+class Bench:
+    def __init__(self, lockstep: str, work: Path) -> None:
+        self.lockstep, self.work = lockstep, work
+
+    def ours(self, model: str, task: str, out: Path, *flags: str) -> Command:
+        return [self.lockstep, "convert", folder(model), out, "--task", task, *flags]
+
+    def optimum(self, model: str, task: str, out: Path, *flags: str) -> Command:
+        cli = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "onnx"]
+        return [*cli, "-m", folder(model), "--task", task, "--library-name", "transformers", out, *flags]
+
+    def fresh(self, name: str) -> Path:
+        shutil.rmtree(self.work / name, ignore_errors=True)
+        (self.work / name).mkdir()
+        return self.work / name
+
+    def texts(self, name: str, lengths: list[int]) -> Path:
+        words = random.Random(0)
+        (self.work / name).write_text("".join(" ".join(words.choices(WORDS.split(), k=n)) + "\n" for n in lengths))
+        return self.work / name
+
+    def exports(self, model: str, task: str, fused: bool = False) -> list[Path]:
+        """optimum's, then ours as it is by default and with --optimize."""
+        peers = {"optimum": [], "O2": ["--optimize", "O2"]} if fused else {"optimum": []}
+        own = {"default": [], "optimized": ["--optimize"]}
+        for name, flags in peers.items():
+            measure(self.optimum(model, task, self.fresh(name), *flags))
+        for name, flags in own.items():
+            measure(self.ours(model, task, self.fresh(name), "--no-verify", *flags))
+        return [self.work / name for name in [*peers, *own]]
+
+    def race(self, exports: list[Path], samples: Path, batch: int) -> Any:
+        flags: Command = ["--samples", samples, "--batch-size", batch, "--rounds", 5, "--json"]
+        return json.loads(subprocess.check_output(list(map(str, [self.lockstep, "bench", *exports, *flags]))))
+
+    def export(self) -> None:
+        rows = []
+        models = [(MINILM, FEATURES), (BERT, FEATURES), (GPT2, CAUSAL), (LARGE, "question-answering"), (T5, SEQ2SEQ)]
+        for model, task in models:
+            weights, out = folder(model) / "model.safetensors", self.work / "out"
+            commands = {
+                "cp": ["cp", weights, out / "copy"],
+                "export": self.ours(model, task, out, "--no-verify"),
+                "checked": self.ours(model, task, out),
+                "optimum": self.optimum(model, task, out),
+            }
+            runs = [{key: self.fresh("out") and measure(command) for key, command in commands.items()} for _ in "123"]
+            row = {key: (median(run[key][0] for run in runs), max(run[key][1] for run in runs)) for key in commands}
+            budget = 2.5 * weights.stat().st_size / MIB + 300
+            figures = (f"{key} {seconds:.2f} s {peak:.0f} MiB" for key, (seconds, peak) in row.items())
+            print(model, *figures, f"budget {budget:.0f} MiB", sep=" | ", flush=True)
+            rows.append(row)
+        show("export, times faster than optimum", [row["optimum"][0] / row["export"][0] for row in rows])
+        show("export, times as long as cp", [row["export"][0] / row["cp"][0] for row in rows])
+        show("export and check, times faster than optimum", [row["optimum"][0] / row["checked"][0] for row in rows])
+
+    def inference(self) -> None:
+        lengths = random.Random(1)
+        ragged = self.texts("ragged.txt", [3 + round(lengths.triangular(0, 48, 8)) for _ in range(64)])
+        workloads = {"padded": (ragged, 32), "single": (self.texts("one.txt", [20] * 8), 1)}
+        workloads["full"] = (self.texts("full.txt", [126] * 8), 8)
+        gains: dict[str, list[float]] = {}
+        for model, task in [(MINILM, FEATURES), (BERT, FEATURES), (SST2, CLASSES)]:
+            exports = self.exports(model, task, fused=True)
+            for name, (samples, batch) in workloads.items():
+                figures = self.race(exports, samples, batch)
+                plain, fused, default, optimized = (each["median_ms"] for each in figures)
+                print(model, name, *(f"{Path(f['export']).name} {f['median_ms']:.1f} ms" for f in figures), sep=" | ")
+                kind = "--optimize on padded batches" if name == "padded" else "--optimize without padding"
+                gains.setdefault(f"{kind}, times faster", []).append(min(plain, fused) / optimized)
+                gains.setdefault("default export, times faster", []).append(min(plain, fused) / default)
+                load = max(each["load_seconds"] for each in figures[2:]) / figures[0]["load_seconds"]
+                gains.setdefault("session load, times as long", []).append(load)
+        for label, ratios in gains.items():
+            show(label, ratios)
+
+    def decoding(self) -> None:
+        rows = []
+        for model, task in [(GPT2, CAUSAL), (SMOL, CAUSAL), (T5, SEQ2SEQ)]:
+            figures = self.race(self.exports(model, task), self.texts("prompts.txt", [30] * 3), 1)
+            print(model, *(f"{Path(each['export']).name} {each['step_ms']:.2f} ms" for each in figures), sep=" | ")
+            rows.append([each["step_ms"] for each in figures])
+        show("cached step, times faster", [peer / default for peer, default, _ in rows])
+        show("cached step with --optimize, times faster", [peer / optimized for peer, _, optimized in rows])
+
+    def int8(self) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
+        peer, ours = self.fresh("optimum"), self.fresh("default")
+        measure(self.optimum(SST2, CLASSES, peer))
+        quantize_dynamic(peer / "model.onnx", peer / "model.onnx", per_channel=True, reduce_range=True)
+        measure(self.ours(SST2, CLASSES, ours, "--no-verify", "--dtype", "int8"))
+        ratios = []
+        for lengths, batch in [([20] * 16, 1), ([40] * 64, 32)]:
+            theirs, own = self.race([peer, ours], self.texts("int8.txt", lengths), batch)
+            print(f"batch {batch}: ONNX Runtime's quantizer {theirs['median_ms']:.1f} ms | ours {own['median_ms']:.1f} ms")
+            ratios.append(theirs["median_ms"] / own["median_ms"])
+        show("int8, times faster", ratios)
+
+    def commands(self) -> None:
+        """The other ways in, each on a small and a large input."""
+        import peft
+        import torch
+        import transformers
+
+        for model, count in [(MINILM, 100), (BERT, 1000)]:
+            source, forms = folder(model), self.fresh("forms")
+            loaded = transformers.AutoModel.from_pretrained(source)
+            torch.save(loaded.state_dict(), forms / "pickle.bin")
+            loaded.bfloat16().save_pretrained(forms / "bf16")
+            peft.get_peft_model(loaded, peft.LoraConfig(target_modules="all-linear")).save_pretrained(forms / "lora")
+            export = ["--no-verify", "--config", source, "--task", FEATURES]
+            few, many = self.texts("few.txt", [20] * count), self.texts("many.txt", [20] * 200 * count)
+            commands: dict[str, Command] = {
+                "pickle": ["convert", forms / "pickle.bin", forms / "a", *export],
+                "bf16": ["convert", forms / "bf16", forms / "b", *export],
+                "LoRA": ["convert", forms / "lora", forms / "c", *export],
+                "inspect": ["inspect", source],
+                "record": ["record", source, forms / "recording.safetensors"],
+                f"tokenize {200 * count}": ["tokenize", source, "--samples", many],
+                f"verify {count}": ["verify", source, forms / "a", "--samples", few],
+            }
+            figures = {name: measure([self.lockstep, *command]) for name, command in commands.items()}
+            print(model, *(f"{name} {took:.2f} s {peak:.0f} MiB" for name, (took, peak) in figures.items()), sep=" | ")
+
+
+def main(lockstep: str, *names: str) -> None:
+    with tempfile.TemporaryDirectory() as work:
+        bench = Bench(lockstep, Path(work))
+        parts: list[Callable[[], None]] = [bench.export, bench.inference, bench.decoding, bench.int8, bench.commands]
+        by_name = {part.__name__: part for part in parts}
+        if not set(names) <= set(by_name):
+            sys.exit(f"the parts are {', '.join(by_name)}")
+        for name in names or by_name:
+            by_name[name]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
