@@ -1,6 +1,7 @@
 //! What runs a model.
 
 use lockstep_error::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::{Array, Arrays, Stage};
 
@@ -10,10 +11,21 @@ pub trait Backend {
     fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays>;
 }
 
+/// How a reference computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Arithmetic {
+    /// f32 on the fastest kernels, which round more. It can pass an export, but never fails one.
+    Fast,
+    /// f32 on the kernels that PyTorch uses.
+    #[default]
+    Single,
+    Double,
+}
+
 /// The back end that an export is held to.
 pub trait Reference: Backend + Send {
-    /// Switches between f32 and f64, and says whether it could.
-    fn use_f64(&mut self, on: bool) -> bool;
+    /// Switches to another arithmetic, and says whether it could.
+    fn compute_in(&mut self, arithmetic: Arithmetic) -> bool;
 
     /// Runs a stage for the output of each module, in the order in which they are computed.
     fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<(String, Array)>>;

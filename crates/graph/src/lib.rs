@@ -14,7 +14,7 @@ mod op;
 mod tensor;
 
 pub use array::{Array, Arrays};
-pub use backend::{Backend, Reference};
+pub use backend::{Arithmetic, Backend, Reference};
 pub use builder::Builder;
 pub use dim::{Dim, Sizes, Symbol};
 pub use graph::{Dtype, Graph, Id, Node, Port, Type};

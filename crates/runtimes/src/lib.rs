@@ -2,6 +2,7 @@
 //!
 //! One rule says where a runtime is: the user's variable, then the per-user cache.
 
+mod allocator;
 mod cache;
 mod pip;
 mod platform;
@@ -13,6 +14,7 @@ use std::{env, fmt, path};
 
 use lockstep_error::{Error, Result};
 
+pub use allocator::{restart_with_huge_pages, tune_for_tensors};
 pub use cache::cache_dir;
 pub use platform::{PYTHON, VENV_PYTHON};
 

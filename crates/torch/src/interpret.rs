@@ -1,6 +1,6 @@
 //! Runs a graph as it is defined, on libtorch's own kernels: one exhaustive `match` over the ops.
 
-use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Layout, Literal, Node, Op, Reduce, Sizes, Unary};
+use lockstep_graph::{Arithmetic, Binary, Compare, Dim, Dtype, Graph, Layout, Literal, Node, Op, Reduce, Sizes, Unary};
 use lockstep_worker::wire::Named;
 use tch::{Device, Kind, TchError, Tensor};
 
@@ -8,7 +8,7 @@ use crate::weights::Weights;
 use crate::{Result, arrays, attention};
 
 /// The graph's outputs, or with `trace` each module's.
-pub fn run(graph: &Graph, weights: &mut Weights, float: Kind, inputs: &Named, trace: bool) -> Result<Named> {
+pub fn run(graph: &Graph, weights: &mut Weights, arithmetic: Arithmetic, inputs: &Named, trace: bool) -> Result<Named> {
     let wanted: Vec<_> = if trace {
         graph.modules().collect()
     } else {
@@ -17,7 +17,7 @@ pub fn run(graph: &Graph, weights: &mut Weights, float: Kind, inputs: &Named, tr
     let mut last_use: Vec<_> = graph.users().iter().map(|users| users.last().copied()).collect();
     wanted.iter().for_each(|(_, id)| last_use[*id] = None);
 
-    let mut run = Run { weights, float, inputs, sizes: Sizes::new() };
+    let mut run = Run { weights, arithmetic, inputs, sizes: Sizes::new() };
     // An input's shape may define a symbol that an earlier node needs.
     for port in graph.input_ports() {
         let lengths = port.ty.shape.iter().zip(run.input(&port.name)?.shape());
@@ -41,7 +41,7 @@ pub fn run(graph: &Graph, weights: &mut Weights, float: Kind, inputs: &Named, tr
 
 struct Run<'a> {
     weights: &'a mut Weights,
-    float: Kind,
+    arithmetic: Arithmetic,
     inputs: &'a Named,
     sizes: Sizes,
 }
@@ -57,7 +57,8 @@ impl<'a> Run<'a> {
 
     fn kind(&self, dtype: Dtype) -> Kind {
         match dtype {
-            Dtype::Float => self.float,
+            Dtype::Float if self.arithmetic == Arithmetic::Double => Kind::Double,
+            Dtype::Float => Kind::Float,
             Dtype::Int => Kind::Int64,
             Dtype::Bool => Kind::Bool,
         }
@@ -111,8 +112,7 @@ impl<'a> Run<'a> {
             Op::Reduce { kind: Reduce::Max, axis } => x[0].f_amax(*axis as i64, true),
 
             Op::MatMul => x[0].f_matmul(x[1]),
-            Op::Linear(Layout::OutputsFirst) => x[0].f_linear(x[1], x.get(2).copied()),
-            Op::Linear(Layout::InputsFirst) => x[0].f_linear(&x[1].f_tr()?, x.get(2).copied()),
+            Op::Linear(layout) => linear(*layout, x, self.arithmetic),
             Op::LayerNorm { epsilon } => x[0].f_layer_norm(width, Some(x[1]), x.get(2).copied(), epsilon.0, false),
             Op::RmsNorm { epsilon } => x[0].f_rms_norm(width, Some(x[1]), epsilon.0),
             Op::Rotary => rotary(x[0], &x[1].f_unsqueeze(1)?, &x[2].f_unsqueeze(1)?, shape[3] / 2),
@@ -120,6 +120,19 @@ impl<'a> Run<'a> {
             Op::AttentionWeights(settings) => attention::probabilities(settings, x),
         }?)
     }
+}
+
+fn linear(layout: Layout, x: &[&Tensor], arithmetic: Arithmetic) -> std::result::Result<Tensor, TchError> {
+    let (weight, bias) =
+        (if layout == Layout::InputsFirst { x[1].f_tr()? } else { x[1].shallow_clone() }, x.get(2).copied());
+    // Over twice as fast on AMD's processors. Not every libtorch is built with it.
+    let on_onednn = || {
+        x[0].f_contiguous()?.f_to_mkldnn(Kind::Float)?.f_mkldnn_linear(&weight, bias)?.f_to_dense(Kind::Float, false)
+    };
+    (arithmetic == Arithmetic::Fast)
+        .then(on_onednn)
+        .and_then(|product| product.ok())
+        .map_or_else(|| x[0].f_linear(&weight, bias), Ok)
 }
 
 fn unary(kind: Unary, x: &Tensor) -> std::result::Result<Tensor, TchError> {

@@ -12,7 +12,6 @@ use std::process::ExitCode;
 
 use lockstep_graph::{Graph, Stage};
 use lockstep_worker::wire::{self, Call, Named, Reply};
-use tch::Kind;
 
 use archive::Archives;
 use weights::Weights;
@@ -60,12 +59,11 @@ impl State {
             Call::Keep => arrays.iter().try_for_each(|(name, array)| self.weights.keep(name, array))?,
             Call::Reset => *self = Self::default(),
             Call::Load { graphs, mapped } => {
+                self.weights.load(&mapped, graphs.iter().map(|(_, graph)| graph))?;
                 self.graphs = graphs;
-                mapped.iter().try_for_each(|weight| self.weights.map(weight))?;
             }
-            Call::Run { stage, f64, trace } => {
-                let float = if f64 { Kind::Double } else { Kind::Float };
-                return interpret::run(graph(stage)?, &mut self.weights, float, &arrays, trace);
+            Call::Run { stage, arithmetic, trace } => {
+                return interpret::run(graph(stage)?, &mut self.weights, arithmetic, &arrays, trace);
             }
             Call::Unpack { archive, to } => archive::unpack(&archive, &to)?,
             Call::Parameters(path) => return self.archives.parameters(&path),

@@ -44,7 +44,8 @@ impl Differences {
             .par_chunks(grain)
             .map(|blocks| blocks.iter().map(block).fold(Self::default(), Self::merge))
             .collect();
-        parts.into_iter().fold(Self::default(), Self::merge)
+        let failed = count_beyond(onnx, reference, blocks, (rtol, atol));
+        Self { failed, ..parts.into_iter().fold(Self::default(), Self::merge) }
     }
 
     fn of_block(onnx: &[f32], reference: &[f32], start: usize, rtol: f32, atol: f32) -> Self {
@@ -54,7 +55,6 @@ impl Differences {
         let mut by_exponent = [0_u32; 64];
         for (at, (&ours, &theirs)) in onnx.iter().zip(reference).enumerate() {
             let (gap, size) = ((ours - theirs).abs(), theirs.abs());
-            all.failed += u64::from(!abs_diff_eq!(ours, theirs, epsilon = atol + rtol * size));
             if gap > max_abs {
                 max_abs = gap;
             }
@@ -104,6 +104,16 @@ impl Differences {
     pub fn scale(&self) -> f64 {
         if self.moments[1] == self.moments[2] { 1.0 } else { (self.moments[1] / self.moments[2]).sqrt() }
     }
+}
+
+/// How many elements are beyond tolerance, or not numbers.
+pub fn count_beyond(onnx: &[f32], reference: &[f32], blocks: &[Range<usize>], (rtol, atol): (f64, f64)) -> u64 {
+    let (rtol, atol) = (rtol as f32, atol as f32);
+    let is_beyond =
+        |(ours, theirs): (&f32, &f32)| u32::from(!abs_diff_eq!(ours, theirs, epsilon = atol + rtol * theirs.abs()));
+    let count =
+        |block: &Range<usize>| onnx[block.clone()].iter().zip(&reference[block.clone()]).map(is_beyond).sum::<u32>();
+    blocks.par_iter().map(|block| u64::from(count(block))).sum()
 }
 
 fn moments(a: &[f32], b: &[f32]) -> [f64; 3] {

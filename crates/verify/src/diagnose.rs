@@ -4,10 +4,10 @@ use lockstep_error::{Error, Result};
 use lockstep_graph::{Array, Backend};
 
 use crate::cases::Step;
-use crate::check::{Score, Suspect};
 use crate::frame::Frame;
 use crate::judge::{Pair, key};
 use crate::report::{Blame, Divergence, Report};
+use crate::score::{Score, Suspect};
 use crate::{Case, CaseKind, Live, Subject, locate};
 
 pub fn load_failure(subject: &Subject<'_>, error: &Error, mut score: Score<'_>) -> Result<()> {

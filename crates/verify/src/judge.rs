@@ -92,6 +92,13 @@ impl<'a> Judge<'a> {
         Differences::of(pair.onnx, pair.reference, pair.blocks, self.tolerance(&pair.output.name).values())
     }
 
+    /// A quick look at whether every element is within tolerance, or need not be.
+    pub fn is_close(&self, pair: &Pair<'_>) -> bool {
+        let tolerance = self.tolerance(&pair.output.name).values();
+        self.thresholds(&pair.output.name).is_some()
+            || compare::count_beyond(pair.onnx, pair.reference, pair.blocks, tolerance) == 0
+    }
+
     /// Returns the largest difference, and whether any element is beyond tolerance.
     pub fn observe(&mut self, case: &str, pair: &Pair<'_>) -> (f64, bool) {
         let (found, is_reduced) = (self.measure(pair), self.thresholds(&pair.output.name).is_some());

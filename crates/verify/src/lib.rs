@@ -13,6 +13,7 @@ mod locate;
 mod recording;
 pub mod report;
 mod samples;
+mod score;
 mod settings;
 
 pub use cases::{Case, CaseKind, Plan};

@@ -18,10 +18,10 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
-use crate::check::Score;
 use crate::frame::Frame;
 use crate::judge::{Pair, key};
 use crate::report::{Blame, Report};
+use crate::score::Score;
 use crate::{Case, CaseKind, Interface, Live, Settings, Subject, compare, diagnose};
 
 const VERSION: u32 = 1;

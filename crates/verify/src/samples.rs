@@ -7,8 +7,8 @@ use lockstep_metrics::{Goal, Item, Lengths, Reading, Scorer};
 use ndarray::{ArrayViewD, Axis, Slice};
 
 use crate::cases::{Row, Step};
-use crate::check::Score;
 use crate::interface::Role;
+use crate::score::Score;
 use crate::{Case, CaseKind, Interface, Live, Samples};
 
 /// Rows are sorted by length within this many batches, which spares most padding.
@@ -148,7 +148,7 @@ impl Stream<'_, '_, '_> {
         let mut sides = [Vec::new(), Vec::new()];
         for mut case in plan.batches("samples", CaseKind::Text, rows, choices, plan.pads_left()) {
             case.text = Some(text.into());
-            let (expected, actual) = (case.run(self.live.reference, interface)?, self.score.run(&mut case, self.onnx));
+            let (expected, actual) = (self.live.run_fast(&mut case)?, self.score.run(&mut case, self.onnx));
             self.live.hold(self.score, &mut case, &expected, &actual)?;
             for (side, steps) in sides.iter_mut().zip([&expected, &actual]) {
                 side.extend(read(self.goal, interface, &case, steps, &expected).unwrap_or_default());

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::Weights;
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Array, Arrays, Backend, Graph, Reference, Stage};
+use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Graph, Reference, Stage};
 
 use process::Process;
 pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
@@ -26,12 +26,12 @@ pub struct Worker {
     archive: Option<PathBuf>,
     process: Option<Process>,
     loaded: bool,
-    f64: bool,
+    arithmetic: Arithmetic,
 }
 
 impl Worker {
     pub fn new(launch: Launch, graphs: Vec<(Stage, Graph)>, weights: Weights) -> Self {
-        Self { launch, graphs, weights, archive: None, process: None, loaded: false, f64: false }
+        Self { launch, graphs, weights, archive: None, process: None, loaded: false, arithmetic: Arithmetic::default() }
     }
 
     /// Starts the process without waiting for it, so that libtorch loads while the caller does other work.
@@ -86,7 +86,7 @@ impl Worker {
             ports.into_iter().filter_map(|port| Some((port.name.clone(), inputs.get(&port.name)?.clone()))).collect();
         let call = match self.archive.clone().filter(|_| !trace) {
             Some(path) => Call::Forward(path),
-            None => Call::Run { stage, f64: self.f64, trace },
+            None => Call::Run { stage, arithmetic: self.arithmetic, trace },
         };
         self.process()?.call(&call, &inputs)
     }
@@ -99,9 +99,9 @@ impl Backend for Worker {
 }
 
 impl Reference for Worker {
-    fn use_f64(&mut self, on: bool) -> bool {
-        self.f64 = on && self.archive.is_none();
-        self.f64 == on
+    fn compute_in(&mut self, arithmetic: Arithmetic) -> bool {
+        self.arithmetic = if self.archive.is_some() { Arithmetic::Single } else { arithmetic };
+        self.arithmetic == arithmetic
     }
 
     fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<(String, Array)>> {

@@ -9,16 +9,12 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 use lockstep_error::{Error, Result};
-use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from};
+use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from, tune_for_tensors};
 
 use crate::wire::{self, Call, Named, Reply};
 
 /// Names the worker's executable, for programs that use Lockstep as a library.
 pub const WORKER_VARIABLE: &str = "LOCKSTEP_WORKER";
-
-/// glibc would map and unmap each large tensor, and the page faults would cost as much as the arithmetic.
-const MALLOC_TUNING: &str =
-    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=134217728";
 
 /// All that it takes to start the worker.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,8 +79,8 @@ impl Process {
             load_libtorch_from(&mut command, &launch.libtorch);
             command.arg(wire::VERSION).args(launch.threads.map(|threads| threads.to_string()));
             // Idle OpenMP threads would spin for long, and take the cores from ONNX Runtime.
-            command.env("GOMP_SPINCOUNT", "20000").env("KMP_BLOCKTIME", "1");
-            command.env("GLIBC_TUNABLES", MALLOC_TUNING);
+            command.env("GOMP_SPINCOUNT", "5000").env("KMP_BLOCKTIME", "1");
+            tune_for_tensors(&mut command);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
             let (requests, replies) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
             io::Result::Ok(Self { child, requests, replies: BufReader::new(replies), log })

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use lockstep_graph::{Array, Graph, Stage};
+use lockstep_graph::{Arithmetic, Array, Graph, Stage};
 use ndarray::{ArcArray, IxDyn};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub enum Call {
     /// Replies with the outputs, or with `trace` with each module's.
     Run {
         stage: Stage,
-        f64: bool,
+        arithmetic: Arithmetic,
         trace: bool,
     },
     Unpack {

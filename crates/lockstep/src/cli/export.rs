@@ -19,7 +19,7 @@ use crate::{CheckOptions, ExportOptions, Model};
 pub struct Convert {
     /// Write the export without checking it
     #[arg(long, conflicts_with_all = ["texts", "file", "files", "rtol", "atol", "tolerances", "case", "archive_forward"])]
-    no_verify: bool,
+    pub no_verify: bool,
     #[command(flatten)]
     reports: Reports,
     #[command(flatten)]

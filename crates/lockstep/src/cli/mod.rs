@@ -79,6 +79,12 @@ const INTERRUPTED: i32 = 130;
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    if matches!(
+        arguments.command,
+        Command::Verify(_) | Command::Check(_) | Command::Convert(export::Convert { no_verify: false, .. })
+    ) {
+        lockstep_runtimes::restart_with_huge_pages();
+    }
     let console = Console::new(arguments.quiet);
     // Without a handler, the next conversion into the folder sweeps up instead.
     ctrlc::set_handler(|| crate::publish::abandon_and_exit(INTERRUPTED)).ok();

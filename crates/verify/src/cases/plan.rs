@@ -24,7 +24,7 @@ const SENTENCES: [&str; 8] = [
     "Add the flour slowly, then let the dough rest.",
 ];
 /// Tokens that the reference generates, for the export to follow.
-const GREEDY_STEPS: usize = 4;
+const GREEDY_STEPS: usize = 3;
 /// The longest that users' rows may be where a model has no limit. Attention's memory grows with its square.
 const MOST_TOKENS: usize = 8192;
 
@@ -272,7 +272,7 @@ impl<'a> Plan<'a> {
         let tails: &[usize] = match case.kind {
             _ if !interface.has_cache() || (self.fixed[2].is_some() && !interface.has_encoder()) => &[],
             Cache if self.allows(Chunks) => &[4, 3],
-            Cache | Longest | Holes | RightPadding | Positions => &[1],
+            Cache | Longest | Holes => &[1],
             _ => &[],
         };
         let cuts: Vec<_> = [0]

@@ -1,0 +1,24 @@
+//! Both runtimes allocate through glibc, whose page faults can cost as much as their arithmetic. It is tuned only through
+//! a variable that it reads as a process starts. Other systems ignore the variable.
+
+use std::process::Command;
+
+const VARIABLE: &str = "GLIBC_TUNABLES";
+const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1";
+
+/// Also keeps freed tensors' memory for the next ones, for a process that has no arena of its own.
+pub fn tune_for_tensors(command: &mut Command) {
+    command.env(
+        VARIABLE,
+        format!("{HUGE_PAGES}:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=134217728"),
+    );
+}
+
+/// Replaces this process with one that has huge pages, unless the user tunes glibc. If it cannot, this one goes on.
+pub fn restart_with_huge_pages() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if let (None, Ok(program)) = (std::env::var_os(VARIABLE), std::env::current_exe()) {
+        use std::os::unix::process::CommandExt;
+        drop(Command::new(program).args(std::env::args_os().skip(1)).env(VARIABLE, HUGE_PAGES).exec());
+    }
+}
