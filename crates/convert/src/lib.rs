@@ -26,9 +26,11 @@ pub fn write(
     folder: &Path,
 ) -> Result<()> {
     options.check(model)?;
+    // Padding would otherwise have a say in the range that activations are quantized to.
+    let optimizes = options.optimize || options.precision == Precision::Int8;
     for (name, graphs) in files(model) {
         let graphs =
-            graphs.into_iter().map(|graph| if options.optimize { passes::optimize(graph) } else { Ok(graph.clone()) });
+            graphs.into_iter().map(|graph| if optimizes { passes::optimize(graph) } else { Ok(graph.clone()) });
         let (onnx, payloads) = file::assemble(&graphs.collect::<Result<Vec<_>>>()?, options, metadata)?;
         let path = folder.join(name);
         let tensors = payloads.iter().flat_map(payload::Payload::tensors).collect();

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use lockstep_checkpoint::{Reader, Weights};
+use lockstep_checkpoint::{Reader, Stored, Weights};
 use lockstep_error::{Error, Result};
 use lockstep_onnx::{Element, Placement, proto};
 use rayon::prelude::*;
@@ -19,11 +19,12 @@ const BLOCK: usize = 1 << 16;
 /// With [`BAND`], this bounds memory. More threads would only wait for the disk.
 const MOST_THREADS: usize = 8;
 
-/// An initializer that is made from one tensor of the checkpoint.
+/// An initializer that is made from the checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Payload {
     pub name: String,
-    pub source: String,
+    /// Several are matrices, one below the other. They are never quantized by column.
+    pub sources: Vec<String>,
     /// As the graph views the stored tensor.
     pub shape: Vec<usize>,
     pub transposed: bool,
@@ -72,23 +73,26 @@ impl Payload {
 
 pub fn write_all(payloads: &[Payload], weights: &Weights, placement: &Placement) -> Result<()> {
     let mut offsets = placement.offsets.iter().copied();
-    let job = |payload| Job::new(payload, &placement.file, &mut offsets);
-    let (large, small): (Vec<_>, Vec<_>) = payloads.iter().map(job).partition(|job| job.rows * job.columns > BAND);
+    let jobs = payloads.iter().map(|payload| Job::for_each_source(payload, weights, &placement.file, &mut offsets));
+    let jobs = jobs.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+    let (large, small): (Vec<_>, Vec<_>) = jobs.partition(|job| job.rows * job.columns > BAND);
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::environment)?;
     // A pickle's tensor is read whole, so large ones take turns.
-    let (large, small) = pool.join(
-        || large.iter().try_for_each(|job| job.run(weights)),
-        || small.par_iter().try_for_each(|job| job.run(weights)),
-    );
+    let (large, small) = pool.join(|| large.iter().try_for_each(Job::run), || small.par_iter().try_for_each(Job::run));
     large.and(small)
 }
 
-/// A payload as a matrix, with its place.
+/// One of a payload's sources as a matrix, with its place.
 struct Job<'a> {
     payload: &'a Payload,
+    source: &'a str,
+    stored: &'a Stored,
     rows: usize,
     columns: usize,
+    /// The rows of the sources before it, and of all of them.
+    above: usize,
+    all_rows: usize,
     file: &'a Path,
     offset: u64,
     scales_offset: u64,
@@ -100,15 +104,27 @@ thread_local! {
 }
 
 impl<'a> Job<'a> {
-    fn new(payload: &'a Payload, file: &'a Path, offsets: &mut impl Iterator<Item = u64>) -> Self {
+    fn for_each_source(
+        payload: &'a Payload,
+        weights: &'a Weights,
+        file: &'a Path,
+        offsets: &mut impl Iterator<Item = u64>,
+    ) -> Result<Vec<Self>> {
         let columns = payload.shape.last().copied().unwrap_or(1).max(1);
         let own: Vec<_> = offsets.take(payload.tensors().len()).collect();
         let [offset, scales_offset] = [0, 1].map(|at| own.get(at).copied().unwrap_or(0));
-        Self { payload, rows: payload.shape.iter().product::<usize>() / columns, columns, file, offset, scales_offset }
+        let (all_rows, mut below) = (payload.shape.iter().product::<usize>() / columns, 0);
+        let job = |source: &'a String| {
+            let stored = weights.require(source)?;
+            let (rows, above) = (stored.count() / columns, below);
+            below += rows;
+            Ok(Self { payload, source, stored, rows, columns, above, all_rows, file, offset, scales_offset })
+        };
+        payload.sources.iter().map(job).collect()
     }
 
-    fn run(&self, weights: &Weights) -> Result<()> {
-        let stored = weights.require(&self.payload.source)?;
+    fn run(&self) -> Result<()> {
+        let stored = self.stored;
         if let (Some((path, offset)), Encoding::F32, false) =
             (stored.plain(), self.payload.encoding, self.payload.transposed)
         {
@@ -130,7 +146,7 @@ impl<'a> Job<'a> {
         from.seek(SeekFrom::Start(offset)).map_err(|cause| Error::reading(source, cause))?;
         let mut copied = 0;
         self.write(|to| {
-            to.seek(SeekFrom::Start(self.offset))?;
+            to.seek(SeekFrom::Start(self.offset + (4 * self.above * self.columns) as u64))?;
             io::copy(&mut from.take(length), to).map(|count| copied = count)
         })?;
         if copied == length { Ok(()) } else { Err(Error::reading(source, io::ErrorKind::UnexpectedEof.into())) }
@@ -166,7 +182,7 @@ impl<'a> Job<'a> {
                 }
             }
         }
-        self.write(|file| write_at(file, self.scales_offset, bytemuck::cast_slice(&scales)))?;
+        self.write(|file| write_at(file, self.scales_offset + 4 * self.above as u64, bytemuck::cast_slice(&scales)))?;
         Ok(scales)
     }
 
@@ -198,7 +214,7 @@ impl<'a> Job<'a> {
                 self.place(rows, &band.iter().map(|value| value.round_ties_even() as i8).collect::<Vec<_>>())
             }
             Encoding::F16 if band.iter().fold(false, |over, value| over | (value.abs() > f16::MAX.to_f32())) => {
-                Err(Error::input(format!("{} has values beyond the range of fp16", self.payload.source))
+                Err(Error::input(format!("{} has values beyond the range of fp16", self.source))
                     .with_hint("leave out --dtype"))
             }
             Encoding::F16 => {
@@ -221,14 +237,15 @@ impl<'a> Job<'a> {
 
     /// Writes what became of `rows`. Transposed, they are a piece of each of the result's rows.
     fn place<T: bytemuck::Pod>(&self, rows: &Range<usize>, band: &[T]) -> Result<()> {
+        let first = self.above + rows.start;
         let at = |element: usize| self.offset + (element * size_of::<T>()) as u64;
         self.write(|file| {
-            if !self.payload.transposed || rows.len() == self.rows {
-                return write_at(file, at(rows.start * self.columns), bytemuck::cast_slice(band));
+            if !self.payload.transposed || rows.len() == self.all_rows {
+                return write_at(file, at(first * self.columns), bytemuck::cast_slice(band));
             }
             let mut pieces = band.chunks_exact(rows.len()).enumerate();
             pieces.try_for_each(|(column, piece)| {
-                write_at(file, at(column * self.rows + rows.start), bytemuck::cast_slice(piece))
+                write_at(file, at(column * self.all_rows + first), bytemuck::cast_slice(piece))
             })
         })
     }

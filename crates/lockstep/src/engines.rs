@@ -24,7 +24,7 @@ pub fn onnx_runtime(options: &RuntimeOptions, progress: bool) -> Result<lockstep
 pub fn libtorch(options: &RuntimeOptions, progress: bool) -> Result<Launch> {
     let worker = find_worker().ok_or_else(|| {
         Error::environment("lockstep-torch, the program that runs libtorch, is neither beside this one nor on PATH").with_hint(
-            "after cargo install, run `LIBTORCH=$(lockstep doctor --libtorch) cargo install --git URL lockstep-torch`; in a checkout, `cargo xtask build`",
+            "after cargo install, run `LIBTORCH=$(lockstep doctor --libtorch) cargo install --locked --git URL lockstep-torch`; in a checkout, `cargo xtask build`",
         )
     })?;
     Ok(Launch::new(worker, Runtime::Libtorch.fetch(progress)?, threads(options)?))

@@ -38,7 +38,7 @@ impl Initializers {
     /// Stores a payload once, under the name of its source if that is free.
     pub fn payload(&mut self, unnamed: Payload) -> &Payload {
         let place = *self.payload_places.entry(unnamed).or_insert_with_key(|unnamed| {
-            let mut name = format!("{}{}", unnamed.source, if unnamed.transposed { ".T" } else { "" });
+            let mut name = format!("{}{}", unnamed.sources.join("+"), if unnamed.transposed { ".T" } else { "" });
             while !self.taken.insert(name.clone()) {
                 name.push('_');
             }

@@ -42,11 +42,11 @@ pub fn lower(graph: &Graph, options: &Options, shared: &mut Initializers, prefix
         }
     }
     let mut modules = graph.modules().peekable();
-    for (id, node) in graph.nodes.iter().enumerate() {
+    for id in 0..graph.nodes.len() {
         // A node belongs to the next module that ends.
         while modules.next_if(|(_, end)| *end < id).is_some() {}
         lowering.e.enter(modules.peek().map_or("", |(module, _)| module));
-        let value = (!matches!(node.op, Op::Weight { .. })).then(|| lowering.node(id));
+        let value = lowering.sources(id).is_none().then(|| lowering.node(id));
         lowering.values.push(value);
     }
 

@@ -25,13 +25,26 @@ impl Lowering<'_> {
         self.store(id, false, Encoding::F32).values
     }
 
+    /// The checkpoint's tensors that a node is: one, or matrices stacked by their rows.
+    pub(super) fn sources(&self, id: Id) -> Option<Vec<String>> {
+        let node = &self.graph.nodes[id];
+        match &node.op {
+            Op::Weight { name, .. } => Some(vec![name.clone()]),
+            Op::Concat { axis: 0 } if node.ty.shape.len() == 2 => {
+                Some(node.operands.iter().map(|&part| self.sources(part)).collect::<Option<Vec<_>>>()?.concat())
+            }
+            _ => None,
+        }
+    }
+
     fn store(&mut self, id: Id, transposed: bool, encoding: Encoding) -> Matrix {
-        let Op::Weight { name, shape } = &self.graph.nodes[id].op else {
+        let Some(sources) = self.sources(id) else {
             let computed = self.value(id);
             let values = if transposed { self.e.transpose(&computed, &[1, 0]) } else { computed };
             return Matrix { scales: values.clone(), values, encoding: Encoding::F32 };
         };
-        let unnamed = Payload { name: String::new(), source: name.clone(), shape: shape.clone(), transposed, encoding };
+        let shape = self.ty(id).shape.iter().map(|dim| dim.constant().unwrap_or(0) as usize).collect();
+        let unnamed = Payload { name: String::new(), sources, shape, transposed, encoding };
         let payload = self.e.shared.payload(unnamed);
         Matrix { values: payload.name.as_str().into(), scales: payload.scales_name().into(), encoding }
     }

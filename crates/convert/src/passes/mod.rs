@@ -1,5 +1,6 @@
 //! `--optimize`: rewrites that keep a graph's signature and its answers at real tokens.
 
+mod merge;
 mod pack;
 mod sink;
 mod spots;
@@ -8,7 +9,9 @@ use lockstep_error::{Error, Result};
 use lockstep_graph::{Builder, Graph, Node, Op, Tensor};
 
 pub fn optimize(graph: &Graph) -> Result<Graph> {
-    let optimized = sink::compute_only_picked(graph).and_then(|graph| pack::skip_padding(&graph));
+    let optimized = sink::compute_only_picked(graph)
+        .and_then(|graph| merge::merge_projections(&graph))
+        .and_then(|graph| pack::skip_padding(&graph));
     optimized.map_err(|problem| {
         Error::input(format!("this model cannot be optimized: {problem}")).with_hint("leave out --optimize")
     })

@@ -126,9 +126,12 @@ impl<'g> Packing<'g> {
                 is_worth_it.then(|| from_packed(redo(self.g, node, |&operand| self.packed(operand))))?
             }
             Op::SplitHeads(heads) => {
-                let [padded, trimmed] =
-                    [false, true].map(|trimmed| Some(self.spots.spread_heads(first.packed?, *heads, trimmed)));
-                Forms { padded: padded?, packed: None, trimmed }
+                let size = first.padded.width() / heads;
+                let (packed, skipped) =
+                    self.heads_within_whole(node.operands[0], size).or(first.packed.zip(Some(0)))?;
+                let [padded, trimmed] = [false, true]
+                    .map(|trimmed| self.spots.spread_heads(packed, skipped..skipped + heads, size, trimmed));
+                Forms { padded, packed: None, trimmed: Some(trimmed) }
             }
             Op::RmsNorm { epsilon } => {
                 in_heads(first.trimmed?.rms_norm(self.forms[node.operands[1]].padded, epsilon.0))
@@ -153,6 +156,13 @@ impl<'g> Packing<'g> {
             }
             _ => return None,
         })
+    }
+
+    /// For a piece of a merged product, that product and how many heads of `size` come before the piece.
+    fn heads_within_whole(&self, piece: Id, size: usize) -> Option<(Tensor<'g>, usize)> {
+        let Op::Narrow { axis: 2, start, .. } = self.graph.nodes[piece].op else { return None };
+        let (whole, start) = (self.forms[self.graph.nodes[piece].operands[0]].packed?, start.constant()? as usize);
+        (start.is_multiple_of(size) && whole.width().is_multiple_of(size)).then_some((whole, start / size))
     }
 
     /// An operand of a packed op. One without a token axis is broadcast as it is.

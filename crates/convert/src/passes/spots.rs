@@ -1,5 +1,7 @@
 //! The index tensors that move tokens between a padded batch and one packed row. All layers share them.
 
+use std::ops::Range;
+
 use lockstep_graph::{Dim, Dtype, Reduce, Symbol, Tensor, shape};
 
 /// Which places of a `[rows, tokens]` batch are kept.
@@ -46,12 +48,14 @@ impl<'g> Spots<'g> {
         packed.squeeze(0).gather(0, self.slots)
     }
 
-    /// `[1, kept, heads * size]` to `[rows, heads, tokens or kept columns, size]`, in the one copy that splitting
-    /// heads takes anyway.
-    pub fn spread_heads(&self, packed: Tensor<'g>, heads: usize, trimmed: bool) -> Tensor<'g> {
+    /// Some `heads` of `[1, kept, all heads * size]` as `[rows, heads, tokens or kept columns, size]`, in the one copy
+    /// that splitting heads takes anyway.
+    pub fn spread_heads(&self, packed: Tensor<'g>, heads: Range<usize>, size: usize, trimmed: bool) -> Tensor<'g> {
+        let all = packed.width() / size;
         let slots = if trimmed { self.slots.gather(1, self.columns) } else { self.slots };
-        let vectors = slots.unsqueeze(1) * heads + packed.builder().range(heads).unsqueeze(1);
-        packed.reshape(shape![packed.dim(1) * heads, packed.width() / heads]).gather(0, vectors)
+        let vectors =
+            slots.unsqueeze(1) * all + packed.builder().ints(heads.clone().map(|head| head as i64), &[heads.len(), 1]);
+        packed.reshape(shape![packed.dim(1) * all, size]).gather(0, vectors)
     }
 
     /// The way back.
