@@ -68,6 +68,10 @@ class Bench:
         (self.work / name).mkdir()
         return self.work / name
 
+    def measure_afresh(self, command: Command) -> tuple[float, float]:
+        self.fresh("out")
+        return measure(command)
+
     def texts(self, name: str, lengths: list[int]) -> Path:
         words = random.Random(0)
         (self.work / name).write_text("".join(" ".join(words.choices(WORDS.split(), k=n)) + "\n" for n in lengths))
@@ -98,7 +102,7 @@ class Bench:
                 "checked": self.ours(model, task, out),
                 "optimum": self.optimum(model, task, out),
             }
-            runs = [{key: self.fresh("out") and measure(command) for key, command in commands.items()} for _ in "123"]
+            runs = [{key: self.measure_afresh(command) for key, command in commands.items()} for _ in range(2)]
             row = {key: (median(run[key][0] for run in runs), max(run[key][1] for run in runs)) for key in commands}
             budget = 2.5 * weights.stat().st_size / MIB + 300
             figures = (f"{key} {seconds:.2f} s {peak:.0f} MiB" for key, (seconds, peak) in row.items())
@@ -147,7 +151,9 @@ class Bench:
         ratios = []
         for lengths, batch in [([20] * 16, 1), ([40] * 64, 32)]:
             theirs, own = self.race([peer, ours], self.texts("int8.txt", lengths), batch)
-            print(f"batch {batch}: ONNX Runtime's quantizer {theirs['median_ms']:.1f} ms | ours {own['median_ms']:.1f} ms")
+            print(
+                f"batch {batch}: ONNX Runtime's quantizer {theirs['median_ms']:.1f} ms | ours {own['median_ms']:.1f} ms"
+            )
             ratios.append(theirs["median_ms"] / own["median_ms"])
         show("int8, times faster", ratios)
 

@@ -7,7 +7,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-
 import torch
 import transformers as hf
 from sentence_transformers import SentenceTransformer
@@ -94,7 +93,12 @@ BRANCHES: list[tuple[str, str, str, Settings]] = [
         {"relative_attention": False, "position_biased_input": True, "type_vocab_size": 2, "embedding_size": 10},
     ),
     ("modernbert", "mean", CLASSES, {"classifier_pooling": "mean", "global_attn_every_n_layers": 1}),
-    ("modernbert", "biases", MASKS, dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)),
+    (
+        "modernbert",
+        "biases",
+        MASKS,
+        dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True),
+    ),
     ("xlnet", "clamped", CLASSES, {"clamp_len": 6, "ff_activation": "relu", "summary_type": "first"}),
     ("xlnet", "mean", CLASSES, {"summary_type": "mean", "summary_use_proj": False, "summary_activation": "relu"}),
     ("gpt2", "untied", CAUSAL, {"n_inner": None, "activation_function": "gelu", "tie_word_embeddings": False}),
@@ -180,7 +184,14 @@ def write_sentence_models(trunk: Path, testdata: Path) -> None:
         model = SentenceTransformer(modules=chain, device="cpu", prompts={"query": "query: "}).float().eval()
         model.save(str(folder), create_model_card=False)
         if spelling == "old":
-            keys = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
+            keys = [
+                "cls_token",
+                "max_tokens",
+                "mean_tokens",
+                "mean_sqrt_len_tokens",
+                "weightedmean_tokens",
+                "lasttoken",
+            ]
             old = {"word_embedding_dimension": WIDTH} | {f"pooling_mode_{key}": True for key in keys}
             (folder / "1_Pooling/config.json").write_text(json.dumps(old))
 

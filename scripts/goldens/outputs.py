@@ -60,7 +60,8 @@ def comparable(name: str, value: Any, mask: Any, task: str, family: str) -> Any:
 
 
 def record(folder: Path, config: Any, task: str, forward: Callable[[Tensors], Tensors]) -> None:
-    tensors, shapes = {}, {}
+    tensors: Tensors = {}
+    shapes = {}
     for at, (lengths, left) in enumerate([([11, 4, 7], False), ([10, 6], True), ([LONGEST], False)]):
         feed = inputs(config, task, lengths, left)
         with torch.no_grad():

@@ -106,6 +106,9 @@ pub fn record(
     if settings.samples.is_some() {
         return Err(Error::input("a recording cannot hold samples").with_hint("add a few texts with --text"));
     }
+    if settings.tolerance != Default::default() || !settings.output_tolerances.is_empty() {
+        return Err(Error::input("a recording holds no tolerances").with_hint("pass them to `lockstep verify`"));
+    }
     let opened = Opened::new(&model.source, opened::open(&model.source)?, &model.request())?;
     let defined = &opened.definition.model;
     let options = export.for_model(model, defined.task);

@@ -67,18 +67,24 @@ impl Part {
         named.filter(|(name, _)| name.starts_with(names::PAST))
     }
 
-    /// The narrowest type that the graph keeps matrices in, if that is below fp32.
+    /// The type that the graph keeps its weights in, if that is below fp32. It loosens a check, so a stored mask of bytes
+    /// or one small tensor does not count.
     pub fn reduced_precision(&self) -> Option<Element> {
-        let matrices = self
-            .model
-            .graph
-            .iter()
-            .flat_map(|graph| graph.tensors())
-            .filter(|tensor| tensor.dims.iter().filter(|&&length| length > 1).count() == 2);
-        let elements = matrices.map(|tensor| Element::of(tensor.data_type));
-        elements
-            .filter(|element| matches!(element, Element::Float16 | Element::Int8 | Element::Uint8))
-            .min_by_key(|element| element.size())
+        let graph = self.model.graph.as_ref()?;
+        let count = |wanted: &[Element]| -> f64 {
+            let tensors = graph.tensors().filter(|tensor| wanted.contains(&Element::of(tensor.data_type)));
+            tensors.map(|tensor| tensor.dims.iter().map(|&length| length as f64).product::<f64>()).sum()
+        };
+        let holds_weights = |elements: &[Element]| 10.0 * count(elements) > count(&[Element::Float32]);
+        let is_quantizing = |node: &proto::Node| {
+            ["Integer", "Quantize", "quantize", "QLinear", "NBits"].iter().any(|part| node.op_type.contains(part))
+        };
+        if holds_weights(&[Element::Int8, Element::Uint8])
+            && graph.with_subgraphs().iter().flat_map(|graph| &graph.node).any(is_quantizing)
+        {
+            return Some(Element::Int8);
+        }
+        holds_weights(&[Element::Float16]).then_some(Element::Float16)
     }
 
     /// An error is ONNX Runtime's verdict on the graph.

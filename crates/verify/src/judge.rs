@@ -15,11 +15,16 @@ use crate::{Settings, Tolerance};
 /// A right export is within this many times libtorch's own f32 rounding error of the f64 result.
 pub const ROUNDING_FACTOR: f64 = 8.0;
 
+/// With fewer elements, such as a few classes' logits near a tie, a call's cosine says little.
+const TELLING_ELEMENTS: u64 = 128;
+
 /// What an export of a smaller type must reach, since it cannot meet fp32 tolerances.
 #[derive(Clone, Copy, Debug)]
 pub struct Thresholds {
     pub name: &'static str,
     pub cosine: f64,
+    /// For caches and other outputs of single layers, which only feed what is served.
+    pub layer_cosine: f64,
     /// How far the length of an output's values may be off.
     pub scale: f64,
     /// The share of clear decisions, and of samples, on which both sides must agree.
@@ -29,8 +34,10 @@ pub struct Thresholds {
 impl Thresholds {
     pub fn of(element: Element) -> Self {
         match element {
-            Element::Float16 => Self { name: "fp16", cosine: 0.9995, scale: 0.01, agreement: 0.99 },
-            _ => Self { name: "int8", cosine: 0.95, scale: 0.15, agreement: 0.9 },
+            Element::Float16 => {
+                Self { name: "fp16", cosine: 0.9995, layer_cosine: 0.999, scale: 0.01, agreement: 0.99 }
+            }
+            _ => Self { name: "int8", cosine: 0.95, layer_cosine: 0.85, scale: 0.15, agreement: 0.9 },
         }
     }
 }
@@ -57,6 +64,8 @@ pub fn key(output: &Output) -> Key {
 struct Tally {
     differences: Differences,
     worst: Option<WorstElement>,
+    /// The lowest cosine of a call that was large enough to have a telling one.
+    lowest_cosine: Option<f64>,
     /// Clear decisions that agree, and all of them.
     decisions: (u64, u64),
     /// How far libtorch's f32 got from its f64.
@@ -118,6 +127,9 @@ impl<'a> Judge<'a> {
                 .filter_map(|block| agrees(&pair.onnx[block.clone()], &pair.reference[block.clone()]));
             tally.decisions = clear.fold(tally.decisions, |(same, all), agrees| (same + u64::from(agrees), all + 1));
         }
+        if found.compared >= TELLING_ELEMENTS {
+            tally.lowest_cosine = Some(found.cosine().min(tally.lowest_cosine.unwrap_or(1.0)));
+        }
         tally.differences = std::mem::take(&mut tally.differences).merge(found);
         tally.unexplained += usize::from(is_beyond);
         (largest, is_beyond)
@@ -163,9 +175,11 @@ impl<'a> Judge<'a> {
                 explains: tally.distance <= ROUNDING_FACTOR * floor,
             });
             let agreement = (tally.decisions.1 > 0).then(|| tally.decisions.0 as f64 / tally.decisions.1 as f64);
+            // The longest case would drown a fault that only a short one shows.
+            let cosine = found.cosine().min(tally.lowest_cosine.unwrap_or(1.0));
             let passed = match self.thresholds(&key.1) {
                 Some(least) => {
-                    found.cosine() >= least.cosine
+                    cosine >= if names::per_layer(&key.1).is_some() { least.layer_cosine } else { least.cosine }
                         && (found.scale() - 1.0).abs() <= least.scale
                         && agreement.is_none_or(|share| share >= least.agreement)
                 }
@@ -185,7 +199,7 @@ impl<'a> Judge<'a> {
                 atol_needed: found.worst.map_or(0.0, |worst| worst.needs),
                 worst: tally.worst.clone(),
                 rounding,
-                cosine: found.cosine(),
+                cosine,
                 scale: found.scale(),
                 agreement,
                 histogram: found.histogram.into(),

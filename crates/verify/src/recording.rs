@@ -103,9 +103,7 @@ impl Recording {
                             output.name, case.name
                         )));
                     }
-                    let is_per_layer = [names::PRESENT, names::HIDDEN_STATES, names::ATTENTIONS]
-                        .iter()
-                        .any(|start| output.name.starts_with(start));
+                    let is_per_layer = names::per_layer(&output.name).is_some();
                     let start = recording.indices.len();
                     for at in spread_over(&blocks, KEPT[usize::from(is_per_layer)], &mut random) {
                         recording.indices.push(at as u32);

@@ -52,8 +52,8 @@ impl<'a> Score<'a> {
         if let Some(least) = reduced {
             report.precision = least.name.into();
             report.notes.push(format!(
-                "{} cannot meet fp32 tolerances, so unless you give some, each output needs a cosine of {} and a length within {}%, and {}% of clear decisions must agree",
-                least.name, least.cosine, 100.0 * least.scale, 100.0 * least.agreement,
+                "{} cannot meet fp32 tolerances, so unless you give some, each output needs a cosine of {} ({} for a layer's) and a length within {}%, and {}% of clear decisions must agree",
+                least.name, least.cosine, least.layer_cosine, 100.0 * least.scale, 100.0 * least.agreement,
             ));
         }
         let masks = [(Stage::Whole, names::ATTENTION_MASK), (Stage::FirstStep, names::ENCODER_ATTENTION_MASK)];

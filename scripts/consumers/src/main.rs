@@ -28,13 +28,14 @@ fn with_fastembed(export: &Path, texts: Vec<String>) -> Result<Vec<Vec<f32>>> {
         tokenizer_config_file: read("tokenizer_config.json")?,
     };
     let model = UserDefinedEmbeddingModel::new(read("model.onnx")?, files).with_pooling(Pooling::Mean);
-    TextEmbedding::try_new_from_user_defined(model, Default::default())?.embed(texts, None)
+    Ok(TextEmbedding::try_new_from_user_defined(model, Default::default())?.embed(texts, None)?)
 }
 
 /// The rows of the graph's last output.
 fn with_tract(export: &Path, inputs: Vec<Vec<Vec<i64>>>) -> Result<Vec<Vec<f32>>> {
-    let tensor = |rows: &Vec<Vec<i64>>| Tensor::from_shape(&[rows.len(), rows[0].len()], &rows.concat()).map(Into::into);
+    let tensor =
+        |rows: &Vec<Vec<i64>>| Tensor::from_shape(&[rows.len(), rows[0].len()], &rows.concat()).map(Into::into);
     let model = tract_onnx::onnx().model_for_path(export.join("model.onnx"))?.into_optimized()?.into_runnable()?;
     let Some(output) = model.run(inputs.iter().map(tensor).collect::<Result<_>>()?)?.pop() else { bail!("no output") };
-    Ok(output.to_array_view::<f32>()?.outer_iter().map(|row| row.iter().copied().collect()).collect())
+    Ok(output.to_plain_array_view::<f32>()?.outer_iter().map(|row| row.iter().copied().collect()).collect())
 }

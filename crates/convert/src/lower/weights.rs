@@ -66,10 +66,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn embedding(&mut self, table: Id, indices: Id) -> Name {
-        let limit = if self.is_tied(table) { SAFE_IN_PRODUCTS } else { FULL_RANGE };
         // A table of a few numbers a row, such as a position bias, would lose more than it saves.
         let is_wide = matches!(self.ty(table).shape[..], [_, width] if width.constant() > Some(32));
-        let encoding = if is_wide || self.is_tied(table) { self.encoding(limit, 0) } else { Encoding::F32 };
+        let encoding = if is_wide || self.is_tied(table) { self.encoding(FULL_RANGE, 0) } else { Encoding::F32 };
         let (table, at) = (self.store(table, false, encoding), self.value(indices));
         let rows = self.e.op("Gather", &[&table.values, &at]);
         if table.encoding == Encoding::F32 {
@@ -89,8 +88,15 @@ impl Lowering<'_> {
         let (x, weight, bias) = (self.value(operands[0]), operands[1], operands.get(2).map(|&bias| self.value(bias)));
         let outputs_first = layout == Layout::OutputsFirst;
         let tied = outputs_first && self.is_tied(weight);
-        let narrow = !self.needs_fp32(id);
-        let limit = if narrow || tied { SAFE_IN_PRODUCTS } else { FULL_RANGE };
+        // A layer over one vector a row costs nothing in fp32, and is often the one that decides.
+        let needs_fp32 = match self.options.precision {
+            Precision::Fp32 => true,
+            Precision::Fp16 => self.grows_stream(id),
+            // Embeddings cannot spare a bit.
+            Precision::Int8 => tied,
+        };
+        let narrow = self.ty(id).shape.len() > 2 && !needs_fp32;
+        let limit = if narrow { SAFE_IN_PRODUCTS } else { FULL_RANGE };
         let matrix = self.store(weight, outputs_first && !tied, self.encoding(limit, usize::from(!outputs_first)));
         if tied && matrix.encoding == Encoding::F32 {
             return self.gemm(id, &x, &matrix.values, bias);
@@ -99,6 +105,8 @@ impl Lowering<'_> {
         let values = if tied { self.e.transpose(&matrix.values, &[1, 0]) } else { matrix.values };
 
         let changes_width = self.ty(operands[0]).shape.last() != self.ty(id).shape.last();
+        let has_outliers =
+            self.options.precision == Precision::Int8 && (0..self.graph.nodes.len()).any(|id| self.grows_stream(id));
         let e = &mut self.e;
         let product = match matrix.encoding {
             Encoding::F32 => e.op("MatMul", &[&x, &values]),
@@ -106,6 +114,14 @@ impl Lowering<'_> {
                 let x = e.cast(&x, Element::Float16);
                 let product = e.op("MatMul", &[&x, &values]);
                 e.cast(&product, Element::Float32)
+            }
+            // In such a model a few channels dwarf the rest, so what quantizing loses gets a second product.
+            Encoding::Int8 { .. } if narrow && has_outliers => {
+                let parts = quantize(e, &x);
+                let kept = e.op("DequantizeLinear", &parts.iter().collect::<Vec<_>>());
+                let lost = e.op("Sub", &[&x, &kept]);
+                let [coarse, fine] = [x, lost].map(|part| integer_product(e, &part, &values, &matrix.scales));
+                e.op("Add", &[&coarse, &fine])
             }
             // A few tokens have outliers around a feed-forward block, and one range for the batch would flatten the rest.
             Encoding::Int8 { .. } if narrow && changes_width => {
@@ -136,22 +152,26 @@ impl Lowering<'_> {
         self.reshape(&product, &flat(to), to)
     }
 
-    /// Whether a linear layer computes in fp32 whatever its weights are stored in. Those that add to a residual stream
-    /// which no norm resets do: their values outgrow fp16, as in T5, and have outliers that int8 flattens. So do those
-    /// over one vector a row, which cost nothing.
-    fn needs_fp32(&self, id: Id) -> bool {
+    /// Whether a node is a linear layer that adds to a residual stream which no norm resets. Such a stream outgrows fp16,
+    /// as in T5, and has outliers.
+    fn grows_stream(&self, id: Id) -> bool {
         let is_normalised = |id: Id| matches!(self.graph.nodes[id].op, Op::LayerNorm { .. } | Op::RmsNorm { .. });
-        let grows_stream = |&user: &Id| {
+        let adds_to_stream = |&user: &Id| {
             let node = &self.graph.nodes[user];
             let is_stream = |&other: &Id| other != id && self.ty(other).shape == node.ty.shape && !is_normalised(other);
             node.op == Op::Binary(Binary::Add) && node.operands.iter().any(is_stream)
         };
-        self.ty(id).shape.len() == 2 || self.users[id].iter().any(grows_stream)
+        matches!(self.graph.nodes[id].op, Op::Linear(_)) && self.users[id].iter().any(adds_to_stream)
     }
 }
 
+/// The integers, their scale and their zero point.
+fn quantize(e: &mut Emitter<'_>, x: &Name) -> Vec<Name> {
+    e.several("DynamicQuantizeLinear", &[x], Vec::new(), 3)
+}
+
 fn integer_product(e: &mut Emitter<'_>, x: &Name, matrix: &Name, scales: &Name) -> Name {
-    let parts = e.several("DynamicQuantizeLinear", &[x], Vec::new(), 3);
+    let parts = quantize(e, x);
     let sums = e.op("MatMulInteger", &[&parts[0], matrix, &parts[2]]);
     let (sums, scales) = (e.cast(&sums, Element::Float32), e.op("Mul", &[&parts[1], scales]));
     e.op("Mul", &[&sums, &scales])

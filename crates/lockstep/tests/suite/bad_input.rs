@@ -115,7 +115,7 @@ proptest! {
     fn no_damage_to_a_file_causes_a_panic(
         source in prop::sample::select(&["models/bert", "models/xlnet", "models/gpt2", "models/llama", "variants/bert-sentence-new"][..]),
         file: prop::sample::Index,
-        edits in prop::collection::vec((0..2000_usize, any::<u8>()), 1..4),
+        edits in prop::collection::vec((prop_oneof![0..2000_usize, 0..300_000_usize], any::<u8>()), 1..4),
         cut in prop::option::weighted(0.2, 0..2000_usize),
     ) {
         let sandbox = Sandbox::with_model(source);

@@ -27,15 +27,8 @@ fn verdict(
     })
 }
 
-fn of_features(fault: &str, check: &CheckOptions) -> Report {
-    verdict(
-        Path::new(&testdata("variants/bert-feature-extraction")),
-        spoil::named(fault),
-        &Options::default(),
-        check,
-        |_| {},
-    )
-    .unwrap()
+fn of_bert(fault: &str, check: &CheckOptions) -> Report {
+    verdict(Path::new(&testdata("models/bert")), spoil::named(fault), &Options::default(), check, |_| {}).unwrap()
 }
 
 #[test]
@@ -55,10 +48,11 @@ fn every_fault_is_caught_in_every_family_that_it_applies_to() {
         assert!(verdicts.iter().filter(|(own, ..)| **own == folder).count() >= 20, "{folder:?}");
     }
     let manual = std::fs::read_to_string(support::root().join("docs/verdict.md")).unwrap();
-    for (name, _) in FAULTS {
-        let row = format!("| {name} | {} |", verdicts.iter().filter(|(_, own, _)| own == name).count());
-        assert!(manual.contains(&row), "docs/verdict.md lacks {row}");
-    }
+    let row = |(name, _): &(&str, Fault)| {
+        format!("| {name} | {} |\n", verdicts.iter().filter(|(_, own, _)| own == name).count())
+    };
+    let table: String = FAULTS.iter().map(row).collect();
+    assert!(manual.contains(&table), "docs/verdict.md lacks\n{table}");
 }
 
 #[test]
@@ -75,23 +69,31 @@ fn no_right_export_fails_over_fifty_seeds() {
     });
 }
 
+/// ALBERT's second layer is the second call of its first.
+fn is_in_second_layer(module: &str) -> bool {
+    module.contains(".1.") || (module.starts_with("albert") && module.ends_with("#2"))
+}
+
 #[test]
 fn the_module_that_is_wrong_is_named_in_every_family() {
-    let in_last_block = Fault::Once(|g, node, x| {
-        let is_last = node.module.as_ref().is_some_and(|module| module.contains(".1.") || module.contains("#2"));
-        (is_last && matches!(node.op, Op::Linear(_))).then(|| g.push(node.op.clone(), x) * 1.2)
+    let in_second_layer = Fault::Once(|g, node, x| {
+        let is_it = node.module.as_ref().is_some_and(|module| is_in_second_layer(module));
+        (is_it && matches!(node.op, Op::Linear(_))).then(|| g.push(node.op.clone(), x).abs())
     });
-    folders_in("models").par_iter().filter(|folder| !folder.ends_with("albert")).for_each(|folder| {
+    folders_in("models").par_iter().for_each(|folder| {
         let graphs = lockstep_models::define(&support::open(folder, None), &Request::default()).unwrap().model.graphs;
         let linears = graphs.iter().flat_map(|(_, graph)| &graph.nodes).filter(|node| matches!(node.op, Op::Linear(_)));
-        let wrong = linears.filter_map(|node| node.module.as_deref()).find(|module| module.contains(".1.")).unwrap();
+        let wrong =
+            linears.filter_map(|node| node.module.as_deref()).find(|module| is_in_second_layer(module)).unwrap();
         // Without our name on it, a graph's values are matched and not looked up.
         for edit in [|_: &mut _| {}, |model: &mut lockstep_onnx::proto::Model| model.producer_name = "pytorch".into()] {
-            let report = verdict(folder, in_last_block, &Options::default(), &check_options(), edit).unwrap();
-            let found = report.first_divergence.unwrap().module;
-            // Matched by value, the product before the wrong factor still looks right, so the next module is named.
+            let report = verdict(folder, in_second_layer, &Options::default(), &check_options(), edit).unwrap();
+            let found =
+                report.first_divergence.as_ref().unwrap_or_else(|| panic!("{folder:?}: {report}")).module.clone();
+            // Matched by value, the product before its signs are lost still looks right, so the next module is named.
             assert!(
-                found == wrong || (report.layers.iter().any(|layer| layer.module == wrong) && found.contains(".1.")),
+                found == wrong
+                    || (report.layers.iter().any(|layer| layer.module == wrong) && is_in_second_layer(&found)),
                 "{found}, not {wrong}"
             );
         }
@@ -100,7 +102,7 @@ fn the_module_that_is_wrong_is_named_in_every_family() {
 
 #[test]
 fn the_smallest_case_that_shows_a_fault_is_named() {
-    let condition = |fault| of_features(fault, &check_options()).condition;
+    let condition = |fault| of_bert(fault, &check_options()).condition;
     assert_eq!(condition("Wrong past 128 tokens").unwrap(), "only past 128 tokens");
     assert_eq!(condition("Wrong for a single token").unwrap(), "only with one token");
     assert_eq!(condition("Right padding assumed").unwrap(), "only with left padding, masks with holes");
@@ -110,19 +112,19 @@ fn the_smallest_case_that_shows_a_fault_is_named() {
 #[test]
 fn a_kind_of_case_can_be_switched_off_and_the_report_says_so() {
     let skip = vec![lockstep::CaseKind::LeftPadding, lockstep::CaseKind::Holes];
-    let report = of_features("Right padding assumed", &CheckOptions { skip, ..check_options() });
+    let report = of_bert("Right padding assumed", &CheckOptions { skip, ..check_options() });
     assert!(report.passed && report.to_string().contains("not proven: left-padding, holes"), "{report}");
 }
 
 #[test]
 fn an_easy_text_does_not_pass_a_wrong_export_and_a_kept_case_fails_again() {
-    let report = of_features("Segments ignored", &CheckOptions { texts: vec!["the dog".into()], ..check_options() });
+    let report = of_bert("Segments ignored", &CheckOptions { texts: vec!["the dog".into()], ..check_options() });
     assert!(!report.passed && report.cases.last().unwrap().passed);
     let kept = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&kept, serde_json::to_vec(&report.failing_case).unwrap()).unwrap();
     let again =
         CheckOptions { case: Some(kept.path().into()), skip: vec![lockstep::CaseKind::Pairs], ..check_options() };
-    let failing: Vec<_> = of_features("Segments ignored", &again)
+    let failing: Vec<_> = of_bert("Segments ignored", &again)
         .cases
         .into_iter()
         .filter(|case| !case.passed)
@@ -133,7 +135,7 @@ fn an_easy_text_does_not_pass_a_wrong_export_and_a_kept_case_fails_again() {
 
 #[test]
 fn smaller_types_pass_and_their_broken_forms_fail() {
-    let shuffled_scales = Fault::File(|graph| {
+    let one_scale_for_all = Fault::File(|graph| {
         let scales = graph
             .initializer
             .iter_mut()
@@ -155,12 +157,11 @@ fn smaller_types_pass_and_their_broken_forms_fail() {
             let right = run(Fault::File(|_| true));
             assert!(right.passed && right.precision == precision.to_string(), "{folder:?}: {right}");
             if right.task != Task::TextClassification.to_string() {
-                let broken =
-                    if precision == Precision::Int8 { shuffled_scales } else { spoil::named("Another activation") };
-                assert!(
-                    ![broken, spoil::named("The mask ignored")].map(run).iter().any(|report| report.passed),
-                    "{folder:?} in {precision}"
-                );
+                let broken = match precision {
+                    Precision::Int8 => [one_scale_for_all, spoil::named("Keys and values swapped")],
+                    _ => ["Another activation", "The mask ignored"].map(spoil::named),
+                };
+                assert!(!broken.map(run).iter().any(|report| report.passed), "{folder:?} in {precision}");
             }
         }
     });

@@ -69,6 +69,7 @@ fn an_ambiguous_file_gets_a_message_with_the_cause() {
         ("a.csv", b"text,label\ncaf\xe9,1\n", "utf-8"),
         ("a.jsonl", b"{\"text\": \"a\"}\n{broken", "line 2"),
         ("a.txt", b"\n\n", "no samples"),
+        ("a.csv", b"Label\n1\n0\n", "no column has a name"),
     ] {
         let error = read(name, bytes, SampleFile::default()).unwrap_err().to_string();
         assert!(error.contains(name) && error.to_lowercase().contains(cause), "{error}");

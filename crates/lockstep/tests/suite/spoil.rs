@@ -65,7 +65,7 @@ pub const FAULTS: &[(&str, Fault)] = &[
         Once(|g, node, x| {
             let is_wide =
                 matches!(node.op, Op::Linear(_)) && x[0].width() != node.ty.shape.last()?.constant()? as usize;
-            is_wide.then(|| g.push(node.op.clone(), &[&[x[0], x[1] * 1.02], &x[2..]].concat()))
+            is_wide.then(|| g.push(node.op.clone(), &[&[x[0], x[1] + x[1].abs() * 0.02], &x[2..]].concat()))
         }),
     ),
     (

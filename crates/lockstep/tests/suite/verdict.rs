@@ -96,6 +96,15 @@ fn fixed_axes_are_respected() {
 }
 
 #[test]
+fn a_stored_mask_of_bytes_does_not_loosen_the_check() {
+    let raw_data = Some(vec![1; 1 << 16].into());
+    let mask =
+        proto::Tensor { name: "causal".into(), data_type: 2, dims: vec![256, 256], raw_data, ..Default::default() };
+    foreign("models/gpt2", "--set layer_norm_epsilon=1e-3", |graph| graph.initializer.push(mask))
+        .run(1, "verify model out");
+}
+
+#[test]
 fn comparing_nothing_is_no_pass() {
     let sandbox = foreign("models/bert", "--rename logits=start_scores", |_| {});
     sandbox.refuses("verify model out --task text-classification", &["no output", "--rename"]);

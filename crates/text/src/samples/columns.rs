@@ -38,6 +38,15 @@ const LABELS: [&str; 13] = [
 ];
 const CHOICES: [&str; 3] = ["choices", "endings", "options"];
 
+fn plain(name: &str) -> String {
+    name.to_lowercase().replace([' ', '-', '_'], "")
+}
+
+/// Whether a table's only column is headed as labels, and so does not hold texts.
+pub fn is_label(name: &str) -> bool {
+    plain(name).starts_with("label") && LABELS.contains(&plain(name).as_str())
+}
+
 /// Places among a record's fields.
 pub struct Columns {
     text: usize,
@@ -49,7 +58,6 @@ pub struct Columns {
 impl Columns {
     /// Fails with what is missing from `names`.
     pub fn find(file: &SampleFile, names: &[&str]) -> Result<Self, String> {
-        let plain = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
         let plain_names: Vec<_> = names.iter().map(|name| plain(name.trim())).collect();
         let place = |wanted: &str| plain_names.iter().position(|name| *name == plain(wanted));
         let any = |wanted: &[&str]| wanted.iter().find_map(|name| place(name));

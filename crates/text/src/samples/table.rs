@@ -6,7 +6,7 @@ use csv::{Reader, ReaderBuilder, StringRecord};
 use lockstep_error::Result;
 use regex::Regex;
 
-use super::columns::Columns;
+use super::columns::{self, Columns};
 use super::{SampleFile, Sink};
 
 const SEPARATORS: [u8; 4] = *b"\t,;|";
@@ -43,7 +43,8 @@ impl Shape {
                 .copied()
                 .max_by_key(|width| (widths.iter().filter(|each| *each == width).count(), *width))
                 .unwrap_or(0);
-            if width > 1 && (must_be || has_selector || separator == b'\t') && complaint.is_none() {
+            let has_header = width > 1 || rows.first().is_some_and(|row| columns::is_label(row.as_slice()));
+            if has_header && (must_be || has_selector || separator == b'\t') && complaint.is_none() {
                 let row = rows.iter().find(|row| row.len() == width && !is_blank(row));
                 complaint =
                     row.and_then(|row| Some((Columns::find(file, &fields(row)).err()?, format!("{:?}", fields(row)))));
@@ -110,7 +111,9 @@ fn fields(row: &StringRecord) -> Vec<&str> {
 }
 
 fn is_blank(row: &StringRecord) -> bool {
-    row.iter().all(|field| field.trim().is_empty())
+    // A table that was pasted from a chat or a page keeps the fence around it.
+    let is_fence = row.len() == 1 && row[0].starts_with("```");
+    is_fence || row.iter().all(|field| field.trim().is_empty())
 }
 
 /// Spreadsheets quote the fields of a TSV file as in CSV. GLUE's do not, and have texts that start with a quote.

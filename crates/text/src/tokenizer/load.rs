@@ -51,10 +51,13 @@ impl Tokenizer {
         }
         let positions = config.get("max_position_embeddings").and_then(Value::as_u64);
         if let Some(positions) = positions.filter(|_| !settings.stored.contains_key("model_max_length")) {
-            // RoBERTa's table has two rows more than it has positions.
+            // These have two rows more than they have positions.
+            let is_offset = ["roberta", "xlm-roberta", "camembert", "mpnet"]
+                .iter()
+                .any(|name| config.get("model_type") == Some(&(*name).into()));
             let limit = settings
                 .max_length()
-                .map_or(if positions % 8 == 2 { positions - 2 } else { positions }, |stated| stated as u64);
+                .map_or(positions.saturating_sub(2 * u64::from(is_offset)), |stated| stated as u64);
             settings.set("model_max_length", limit);
         }
         Self::new(inner, settings, is_new).map(Some)

@@ -92,6 +92,8 @@ impl<'a> Plan<'a> {
             rows
         };
         let mut one = soup.clone();
+        // The first is often special, with an id of zero.
+        one.input_ids.rotate_left(soup.len() / 2);
         one.truncate(1, &interface.facts);
 
         self.add("a short text", Plain, vec![ferry.clone()], random);

@@ -98,7 +98,7 @@ pub struct OutputReport {
     pub worst: Option<WorstElement>,
     /// The rerun in f64, if elements were beyond the tolerance.
     pub rounding: Option<Rounding>,
-    /// The cosine between the sides.
+    /// The cosine between the sides, in the call where it is lowest.
     pub cosine: f64,
     /// The length of the export's values over that of the reference's.
     pub scale: f64,

@@ -30,9 +30,7 @@ impl Report {
     pub(super) fn grouped_outputs(&self) -> Vec<OutputReport> {
         let mut groups: Vec<OutputReport> = Vec::new();
         for output in &self.outputs {
-            let start = [names::PRESENT, names::HIDDEN_STATES, names::ATTENTIONS]
-                .into_iter()
-                .find(|start| output.name.starts_with(start));
+            let start = names::per_layer(&output.name);
             let name = start.map_or(output.name.clone(), |start| format!("{start}*"));
             let Some(group) = groups.iter_mut().find(|group| group.name == name) else {
                 groups.push(OutputReport { name, ..output.clone() });
