@@ -85,6 +85,7 @@ pub fn main() -> ExitCode {
     ) {
         lockstep_runtimes::restart_with_huge_pages();
     }
+    lockstep_text::silence_guarded_panics();
     let console = Console::new(arguments.quiet);
     // Without a handler, the next conversion into the folder sweeps up instead.
     ctrlc::set_handler(|| crate::publish::abandon_and_exit(INTERRUPTED)).ok();

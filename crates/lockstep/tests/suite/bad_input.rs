@@ -92,6 +92,17 @@ fn a_tokenizer_larger_than_the_table_converts_until_a_text_needs_it() {
     sandbox.refuses("verify model out --text zebra", &[&format!("has id {rows}"), &format!("has {rows} rows")]);
 }
 
+#[test]
+fn a_broken_character_map_is_bad_input() {
+    let sandbox = Sandbox::with_model("models/xlnet");
+    let mut bytes = sandbox.read("model/spiece.model");
+    let middle = bytes.len() / 2;
+    bytes[middle..][..100_000].fill(0xff);
+    sandbox.write("model/spiece.model", bytes);
+    let stderr = sandbox.run(2, "tokenize model --text é").stderr;
+    assert!(stderr.starts_with("error: model/spiece.model: the tokenizer is not valid"), "{stderr}");
+}
+
 fn ends_in_an_answer(outcome: lockstep::Result<()>) -> bool {
     outcome.map_or_else(|error| error.kind() == lockstep::ErrorKind::Input, |()| true)
 }

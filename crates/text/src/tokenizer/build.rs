@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::settings::{Json, Scheme, Settings, added_token};
-use super::{failure, sentencepiece};
+use super::{failure, guarded, sentencepiece};
 
+const MOST_TOKENS: u64 = 1 << 24;
 const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
@@ -28,8 +29,8 @@ pub fn from_vocabulary(files: &BTreeMap<String, PathBuf>, settings: &mut Setting
         return Err(Error::input(format!("the tokenizer class {class} cannot be built from {}", path.display()))
             .with_hint("pass a tokenizer.json with --tokenizer"));
     }
-    let in_file = |cause| failure(cause).within(path.display());
-    let mut tokenizer: Tokenizer = spec.to_string().parse().map_err(in_file)?;
+    let mut tokenizer: Tokenizer =
+        guarded(|| spec.to_string().parse()).map_err(|error| error.within(path.display()))?;
     add_tokens(&mut tokenizer, files, settings, controls)?;
     let template = template(&tokenizer, settings).map_err(|error| error.within(path.display()))?;
     let template: tokenizers::PostProcessorWrapper = serde_json::from_str(&template.to_string()).map_err(failure)?;
@@ -66,7 +67,15 @@ fn byte_pairs(path: &Path, merges: Option<&PathBuf>, settings: &Settings) -> Res
     let text = read_text(merges)?;
     let merges: Vec<_> = text.lines().filter(|line| !line.starts_with("#version") && !line.trim().is_empty()).collect();
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": settings.flag("add_prefix_space", false), "trim_offsets": true, "use_regex": splits});
-    let model = json!({"type": "BPE", "vocab": read_json::<Json>(path)?, "merges": merges});
+    let vocabulary: Json = read_json(path)?;
+    // Writing the tokenizer takes time and memory for every id up to the highest.
+    if let Some((token, id)) = vocabulary.iter().find(|(_, id)| id.as_u64().is_none_or(|id| id >= MOST_TOKENS)) {
+        return Err(Error::input(format!(
+            "{} gives {token:?} the id {id}, and ids are below {MOST_TOKENS}",
+            path.display()
+        )));
+    }
+    let model = json!({"type": "BPE", "vocab": vocabulary, "merges": merges});
     let mut spec = json!({"pre_tokenizer": bytes(true), "decoder": bytes(true), "model": model});
     // ModernBERT has BERT's special tokens over byte pairs.
     if matches!(settings.scheme, Scheme::Qwen2 | Scheme::Bert) {
@@ -102,7 +111,7 @@ fn add_tokens(
             tokens.push(token);
         }
     }
-    tokenizer.add_tokens(tokens).map_err(failure)?;
+    guarded(|| tokenizer.add_tokens(tokens))?;
     match numbered.iter().find(|(id, token)| tokenizer.token_to_id(&token.content) != Some(**id)) {
         Some((id, token)) => Err(Error::input(format!(
             "the added token {:?} has the id {id}, which does not follow on from the vocabulary",

@@ -10,7 +10,7 @@ use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use tokenizers::pre_tokenizers::PreTokenizerWrapper;
 
 use super::settings::{Json, SPECIAL_KEYS, Settings};
-use super::{Tokenizer, build, failure};
+use super::{Tokenizer, build, failure, guarded};
 
 impl Tokenizer {
     /// Reads a model's tokenizer from its `files`, by their conventional names. Nothing if they hold no vocabulary.
@@ -19,8 +19,8 @@ impl Tokenizer {
         lowercase.into_iter().for_each(|lowercase| settings.set("do_lower_case", lowercase));
         let (mut inner, mut is_new) = match files.get("tokenizer.json") {
             Some(path) => {
-                let parsed = read_text(path)?.parse().map_err(|cause| failure(cause).within(path.display()));
-                let mut inner = parsed?;
+                let text = read_text(path)?;
+                let mut inner = guarded(|| text.parse()).map_err(|error| error.within(path.display()))?;
                 let adjusted = adjust(&mut inner, &settings, lowercase.is_some())?;
                 (inner, adjusted)
             }

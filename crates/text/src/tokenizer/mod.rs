@@ -2,6 +2,7 @@
 
 mod build;
 mod fingerprint;
+mod guard;
 mod load;
 mod sentencepiece;
 mod settings;
@@ -15,6 +16,8 @@ use lockstep_error::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use fingerprint::Fingerprint;
+use guard::guarded;
+pub use guard::silence_guarded_panics;
 use settings::Settings;
 pub use stream::TextStream;
 use template::Template;
@@ -49,6 +52,9 @@ pub struct Encoded {
 
 impl Tokenizer {
     fn new(mut inner: tokenizers::Tokenizer, settings: Settings, is_new: bool) -> Result<Self> {
+        if inner.get_vocab_size(false) == 0 {
+            return Err(failure("it has no tokens"));
+        }
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
         Ok(Self { single: Template::of(&inner, false)?, pair: Template::of(&inner, true)?, inner, settings, is_new })
     }
@@ -66,7 +72,7 @@ impl Tokenizer {
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, true).map_err(failure)
+        guarded(|| self.inner.decode(ids, true))
     }
 
     /// Decodes, a token at a time, what follows `prompt`.
@@ -135,7 +141,7 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
+        Ok(guarded(|| self.inner.encode_fast(text, false))?.get_ids().to_vec())
     }
 
     fn cut<'a>(&self, ids: &'a [u32], keep: usize) -> &'a [u32] {

@@ -3,7 +3,7 @@
 use lockstep_error::{Error, Result};
 use tokenizers::{Encoding, Token};
 
-use super::{Encoded, failure};
+use super::{Encoded, guarded};
 
 /// A row in outline, such as `[CLS] first [SEP] second [SEP]`.
 ///
@@ -20,8 +20,7 @@ impl Template {
     /// Learns the outline by passing stand-ins for the texts through the post-processor.
     pub fn of(tokenizer: &tokenizers::Tokenizer, pair: bool) -> Result<Self> {
         let stand_in = |id, segment| Encoding::from_tokens(vec![Token::new(id, "x".into(), (0, 1))], segment);
-        let row =
-            tokenizer.post_process(stand_in(FIRST, 0), pair.then(|| stand_in(SECOND, 1)), true).map_err(failure)?;
+        let row = guarded(|| tokenizer.post_process(stand_in(FIRST, 0), pair.then(|| stand_in(SECOND, 1)), true))?;
         Ok(Self { slots: row.get_ids().iter().copied().zip(row.get_type_ids().iter().copied()).collect() })
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use lockstep_error::{Error, Result};
 
-use super::{Encoded, Tokenizer, failure};
+use super::{Encoded, Tokenizer, guarded};
 
 /// In tokens.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +30,7 @@ impl Tokenizer {
         let mut question = self.ids(question.trim_start())?;
         let truncated = question.len() > sizes.question;
         question.truncate(sizes.question);
-        let context = self.inner.encode(context, false).map_err(failure)?;
+        let context = guarded(|| self.inner.encode(context, false))?;
         let room = self.pair.room(Some(sizes.length))?.saturating_sub(question.len());
         if room <= sizes.overlap && context.len() > room {
             return Err(Error::input(format!(
