@@ -40,7 +40,7 @@ pub fn write(
     Ok(())
 }
 
-/// The name and signature of each file that [`write`] makes.
+/// The name and signature of each file that [`write()`] makes.
 pub fn signatures(model: &Model, options: &Options) -> Result<Vec<(String, Signature)>> {
     options.check(model)?;
     Ok(files(model).into_iter().map(|(name, graphs)| (name.into(), file::signature(&graphs, options))).collect())

@@ -14,7 +14,7 @@ use serde_json::Value;
 const CONFIG: &str = "config.json";
 const WRITTEN_FOR_TOKENIZER: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
 
-/// The files that [`write`] may make.
+/// The files that [`write()`] may make.
 pub fn names(description: &Description) -> Vec<String> {
     let names = description.files.keys().map(String::as_str).chain([CONFIG]).chain(WRITTEN_FOR_TOKENIZER);
     names.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
