@@ -102,8 +102,11 @@ class Bench:
                 "checked": self.ours(model, task, out),
                 "optimum": self.optimum(model, task, out),
             }
-            runs = [{key: self.measure_afresh(command) for key, command in commands.items()} for _ in range(2)]
-            row = {key: (median(run[key][0] for run in runs), max(run[key][1] for run in runs)) for key in commands}
+            # The short commands vary most, so they run before and after optimum's turn.
+            turns = ["cp", "export", "checked", "optimum", "cp", "export", "checked", "cp", "export"]
+            runs = [(key, *self.measure_afresh(commands[key])) for key in turns]
+            own = {key: [run for run in runs if run[0] == key] for key in commands}
+            row = {key: (median(run[1] for run in own[key]), max(run[2] for run in own[key])) for key in commands}
             budget = 2.5 * weights.stat().st_size / MIB + 300
             figures = (f"{key} {seconds:.2f} s {peak:.0f} MiB" for key, (seconds, peak) in row.items())
             print(model, *figures, f"budget {budget:.0f} MiB", sep=" | ", flush=True)

@@ -75,7 +75,8 @@ class Interop:
             ("ForCausalLM", GENERATOR, continuation),
             ("ForSeq2SeqLM", TRANSLATOR, continuation),
         ]:
-            actual = partial(result, getattr(optimum, f"ORTModel{kind}"), self.export(model, *flags))
+            task = ["--task", "feature-extraction"] if kind == "ForFeatureExtraction" else []
+            actual = partial(result, getattr(optimum, f"ORTModel{kind}"), self.export(model, *task, *flags))
             expected = result(getattr(hf, f"AutoModel{kind}", hf.AutoModel), model)
             self.hold(f"optimum ORTModel{kind} {' '.join(flags)}", actual, expected)
 

@@ -46,10 +46,14 @@ pub fn write(description: &Description, facts: &Facts, tokenizer: Option<&Tokeni
     Ok(())
 }
 
-/// The config, with the sizes that the tensors decide.
+/// The config, with the sizes that the tensors decide or that consumers cannot work out.
 fn true_config(config: &Json, facts: &Facts) -> Json {
     let mut config = config.clone();
     config.insert("vocab_size".into(), facts.vocabulary.into());
+    // transformers takes it from the encoder, and transformers.js needs it said.
+    if let Some(layers) = config.get("num_layers").cloned() {
+        config.entry("num_decoder_layers").or_insert(layers);
+    }
     let stated = config.get("id2label").and_then(Value::as_object).map_or(2, Json::len);
     if !facts.labels.is_empty() && stated != facts.labels.len() {
         let labels = || facts.labels.iter().cloned().enumerate();
