@@ -152,13 +152,22 @@ impl Lowering<'_> {
         self.reshape(&product, &flat(to), to)
     }
 
+    /// Whether a node is a norm's output, or tokens that were taken from one.
+    fn is_normalised(&self, id: Id) -> bool {
+        let node = &self.graph.nodes[id];
+        match node.op {
+            Op::Reshape(_) | Op::Pick | Op::Gather { .. } => self.is_normalised(node.operands[0]),
+            _ => matches!(node.op, Op::LayerNorm { .. } | Op::RmsNorm { .. }),
+        }
+    }
+
     /// Whether a node is a linear layer that adds to a residual stream which no norm resets. Such a stream outgrows fp16,
     /// as in T5, and has outliers.
     fn grows_stream(&self, id: Id) -> bool {
-        let is_normalised = |id: Id| matches!(self.graph.nodes[id].op, Op::LayerNorm { .. } | Op::RmsNorm { .. });
         let adds_to_stream = |&user: &Id| {
             let node = &self.graph.nodes[user];
-            let is_stream = |&other: &Id| other != id && self.ty(other).shape == node.ty.shape && !is_normalised(other);
+            let is_stream =
+                |&other: &Id| other != id && self.ty(other).shape == node.ty.shape && !self.is_normalised(other);
             node.op == Op::Binary(Binary::Add) && node.operands.iter().any(is_stream)
         };
         matches!(self.graph.nodes[id].op, Op::Linear(_)) && self.users[id].iter().any(adds_to_stream)

@@ -93,6 +93,15 @@ fn inspect_and_bench_describe_an_export() {
 }
 
 #[test]
+fn only_pre_norm_models_pay_for_a_second_int8_product() {
+    let sandbox = Sandbox::new();
+    for (family, pays) in [("bert", false), ("gpt2", true)] {
+        sandbox.run(0, &format!("convert @models/{family} out --dtype int8 --no-verify"));
+        assert_eq!(sandbox.run(0, "inspect out").stdout.contains("DequantizeLinear"), pays, "{family}");
+    }
+}
+
+#[test]
 fn quiet_says_nothing_and_a_closed_pipe_is_no_error() {
     let sandbox = Sandbox::new();
     assert_eq!(sandbox.run(0, "convert @models/bert out --quiet").stderr, "");
