@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_error::{Error, ErrorKind, Result};
+use lockstep_files::names_in;
 
 pub struct Repository {
     pub id: String,
@@ -62,13 +63,9 @@ impl Repository {
         let home = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
         let commit = fs::read_to_string(home.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
         let snapshot = home.join("snapshots").join(commit.trim());
-        let names = |folder: &Path| -> Vec<String> {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
-        };
         let mut files = BTreeSet::new();
-        for name in names(&snapshot) {
-            files.extend(names(&snapshot.join(&name)).iter().map(|inner| format!("{name}/{inner}")));
+        for name in names_in(&snapshot) {
+            files.extend(names_in(&snapshot.join(&name)).iter().map(|inner| format!("{name}/{inner}")));
             files.insert(name);
         }
         snapshot.is_dir().then(|| Self { id: id.into(), files, access: Access::Offline(snapshot) })

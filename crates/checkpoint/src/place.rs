@@ -1,11 +1,12 @@
 //! A folder or a Hub repository, behind one way to list and fetch files.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::{fmt, fs};
 
 use lockstep_error::{Error, Result};
+use lockstep_files::{folder_of, names_in};
 
 use crate::hub::Repository;
 
@@ -47,9 +48,8 @@ impl Place {
         if path.is_dir() {
             return Self { root: Root::Folder(path.to_owned()), chosen: None };
         }
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
         Self {
-            root: Root::Folder(folder.to_owned()),
+            root: Root::Folder(folder_of(path).to_owned()),
             chosen: path.file_name().map(|name| name.to_string_lossy().into()),
         }
     }
@@ -84,10 +84,7 @@ impl Place {
     /// The names directly inside, of files and on disk of folders too.
     pub fn names(&self) -> BTreeSet<String> {
         match &self.root {
-            Root::Folder(folder) => {
-                let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-                entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
-            }
+            Root::Folder(folder) => names_in(folder),
             Root::Hub(repository, above) => {
                 let below = repository.files.iter().filter_map(|file| file.strip_prefix(above));
                 below.filter(|name| !name.contains('/')).map(String::from).collect()

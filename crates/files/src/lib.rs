@@ -1,5 +1,6 @@
-//! Reads users' text and JSON files, the same way in every crate.
+//! Reads users' folders, and their text and JSON files, the same way in every crate.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Component, Path};
@@ -37,6 +38,17 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn lfs_pointer(path: &Path) -> Error {
     Error::input(format!("{} is a Git LFS pointer, not the file itself", path.display()))
         .with_hint("run `git lfs pull` in its repository")
+}
+
+/// The folder that holds `file`, which is `.` for a bare name.
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// The names directly inside. There are none if `folder` cannot be listed.
+pub fn names_in(folder: &Path) -> BTreeSet<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
 /// Refuses a path, named in the file `source`, that could lead out of that file's folder.

@@ -81,3 +81,15 @@ pub enum Task {
     #[strum(serialize = "summarization-with-past", serialize = "translation-with-past")]
     Text2textGenerationWithPast,
 }
+
+impl Task {
+    /// Whether its logits are for the next token.
+    pub fn generates(self) -> bool {
+        self == Self::TextGeneration || self.has_cache()
+    }
+
+    /// Whether it is fed its own keys and values from earlier steps.
+    pub fn has_cache(self) -> bool {
+        matches!(self, Self::TextGenerationWithPast | Self::Text2textGenerationWithPast)
+    }
+}

@@ -8,6 +8,7 @@ use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES};
 use lockstep_error::{Error, Result};
 use lockstep_files::read_json;
 use lockstep_graph::Facts;
+use lockstep_models::Definition;
 use lockstep_text::{Fingerprint, Tokenizer};
 use serde_json::Value;
 
@@ -20,14 +21,19 @@ pub fn names(description: &Description) -> Vec<String> {
     names.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-pub fn write(description: &Description, facts: &Facts, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
+pub fn write(
+    description: &Description,
+    definition: &Definition,
+    tokenizer: Option<&Tokenizer>,
+    folder: &Path,
+) -> Result<()> {
     let mut made: BTreeMap<_, _> = tokenizer
         .map(|tokenizer| tokenizer.files_to_write(&description.files))
         .transpose()?
         .into_iter()
         .flatten()
         .collect();
-    let config = true_config(&description.config, facts);
+    let config = true_config(&description.config, definition);
     if config != read_json::<Json>(&description.config_path)? {
         made.insert(CONFIG, serde_json::to_string_pretty(&config).map_err(Error::environment)?);
     }
@@ -47,13 +53,10 @@ pub fn write(description: &Description, facts: &Facts, tokenizer: Option<&Tokeni
 }
 
 /// The config, with the sizes that the tensors decide or that consumers cannot work out.
-fn true_config(config: &Json, facts: &Facts) -> Json {
-    let mut config = config.clone();
+fn true_config(config: &Json, definition: &Definition) -> Json {
+    let (mut config, facts) = (config.clone(), &definition.model.facts);
     config.insert("vocab_size".into(), facts.vocabulary.into());
-    // transformers takes it from the encoder, and transformers.js needs it said.
-    if let Some(layers) = config.get("num_layers").cloned() {
-        config.entry("num_decoder_layers").or_insert(layers);
-    }
+    config.extend(definition.implied.clone());
     let stated = config.get("id2label").and_then(Value::as_object).map_or(2, Json::len);
     if !facts.labels.is_empty() && stated != facts.labels.len() {
         let labels = || facts.labels.iter().cloned().enumerate();

@@ -54,7 +54,7 @@ pub fn convert(
     let (mut warnings, report, moves) = thread::scope(|scope| {
         let graphs = scope.spawn(write_graphs);
         let tokenizer = opened.tokenizer()?;
-        companions::write(description, &defined.facts, tokenizer.as_ref(), &staging.folder())?;
+        companions::write(description, &opened.definition, tokenizer.as_ref(), &staging.folder())?;
         let warnings = opened.warnings(tokenizer.as_ref());
         let Some(proof) = proof else {
             return joined(graphs).and_then(|()| Ok((warnings, None, staging.plan(description)?)));

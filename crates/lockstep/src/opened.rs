@@ -61,7 +61,7 @@ impl<'a> Opened<'a> {
                 .archive
                 .as_ref()
                 .ok_or_else(|| Error::input("--archive-forward needs a TorchScript archive as MODEL"))?;
-            if model.task.to_string().ends_with("-with-past") {
+            if model.task.has_cache() {
                 return Err(
                     Error::input("an archive's forward cannot be fed a cache").with_hint("pass --task text-generation")
                 );

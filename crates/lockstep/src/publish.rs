@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lockstep_checkpoint::Description;
 use lockstep_error::{Error, Result};
+use lockstep_files::{check_inside, folder_of, names_in};
 use lockstep_graph::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
 use lockstep_session::Part;
 
@@ -54,10 +55,8 @@ impl Staging {
             drop(all);
             let staging = Self { destination: destination.to_owned(), path, _lock: lock(destination)? };
             // Under the lock, any such folder was left by a killed process.
-            let entries = fs::read_dir(destination).into_iter().flatten().flatten();
-            entries
-                .filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
-                .for_each(|entry| drop(fs::remove_dir_all(entry.path())));
+            let left = names_in(destination).into_iter().filter(|name| name.starts_with(PREFIX));
+            left.for_each(|name| drop(fs::remove_dir_all(destination.join(name))));
             fs::create_dir_all(staging.folder()).map(|()| staging)
         };
         create().map_err(|cause| Error::writing(destination, cause))
@@ -114,7 +113,7 @@ impl Staging {
             let path = self.destination.join(&name);
             is_export |= path.is_file();
             if let Ok(Some(metadata)) = Part::read(&path).and_then(|part| Metadata::of(&part)) {
-                let own = metadata.files.into_iter().filter(|file| lockstep_files::check_inside(file, &path).is_ok());
+                let own = metadata.files.into_iter().filter(|file| check_inside(file, &path).is_ok());
                 files.extend(own.chain([format!("{name}_data"), name]).map(PathBuf::from));
             }
         }
@@ -161,12 +160,8 @@ pub struct Moves {
 }
 
 fn files_in(root: &Path, below: &Path) -> Vec<PathBuf> {
-    let names =
-        fs::read_dir(root.join(below)).into_iter().flatten().flatten().map(|entry| below.join(entry.file_name()));
-    let mut files: Vec<_> =
-        names.flat_map(|name| if root.join(&name).is_dir() { files_in(root, &name) } else { vec![name] }).collect();
-    files.sort();
-    files
+    let names = names_in(&root.join(below)).into_iter().map(|name| below.join(name));
+    names.flat_map(|name| if root.join(&name).is_dir() { files_in(root, &name) } else { vec![name] }).collect()
 }
 
 /// The system releases it however the process ends.
@@ -179,7 +174,7 @@ fn lock(folder: &Path) -> io::Result<File> {
 /// Replaces a single file in one step.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let folder = folder_of(path);
         fs::create_dir_all(folder)?;
         // Made as any file is, since a temporary one would be readable by its owner only.
         let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;

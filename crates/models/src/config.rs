@@ -2,7 +2,7 @@
 //!
 //! A getter that meets a bad value notes the problem and gives a harmless one, so model code needs no `?`.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -23,6 +23,7 @@ pub struct Config<'a> {
     values: Json,
     path: &'a Path,
     problem: OnceCell<Error>,
+    implied: RefCell<Json>,
 }
 
 impl<'a> Config<'a> {
@@ -31,7 +32,7 @@ impl<'a> Config<'a> {
         let mut values: Json = serde_json::from_str(defaults).unwrap_or_default();
         values.extend(stored.clone());
         values.extend(aliases.iter().filter_map(|(alias, key)| Some((key.to_string(), stored.get(*alias)?.clone()))));
-        Self { values, path, problem: OnceCell::new() }
+        Self { values, path, problem: OnceCell::new(), implied: RefCell::default() }
     }
 
     /// Null if the key is absent. Dots lead into nested objects.
@@ -64,6 +65,20 @@ impl<'a> Config<'a> {
 
     pub fn layers(&self, key: &str) -> usize {
         self.integer(key, 1..=MOST_LAYERS)
+    }
+
+    /// If `key` is absent, the count under `other`. The export's config then states it, since not every consumer knows that.
+    pub fn layers_or_like(&self, key: &str, other: &str) -> usize {
+        if self.has(key) {
+            return self.layers(key);
+        }
+        let layers = self.layers(other);
+        self.implied.borrow_mut().insert(key.into(), layers.into());
+        layers
+    }
+
+    pub fn take_implied(&self) -> Json {
+        self.implied.take()
     }
 
     /// A number of heads that divides `width`.

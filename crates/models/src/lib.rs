@@ -18,7 +18,7 @@ mod sentence;
 mod signature;
 mod task;
 
-use lockstep_checkpoint::Checkpoint;
+use lockstep_checkpoint::{Checkpoint, Json};
 use lockstep_error::{Error, Result};
 use lockstep_graph::Model;
 
@@ -35,6 +35,8 @@ pub struct Definition {
     pub audit: Audit,
     /// How the task was settled, where the config did not simply say.
     pub note: Option<String>,
+    /// Values that the config leaves to be worked out, and that an export's should state.
+    pub implied: Json,
 }
 
 /// Builds the graphs. Every tensor that they read is in the checkpoint, and none of the trunk's is left over.
@@ -71,5 +73,5 @@ fn build(checkpoint: &Checkpoint, request: &Request, may_read: bool) -> Result<D
     };
     let mut model = Model { task, graphs, facts: context.facts.take() };
     heads::read_labels(&context.config, &mut model);
-    Ok(Definition { model, family, audit, note })
+    Ok(Definition { model, family, audit, note, implied: context.config.take_implied() })
 }

@@ -79,8 +79,7 @@ fn decoder_inputs<'g>(w: &Scope<'g>, stage: Stage, width: usize) -> Pass<'g> {
 
 fn outputs<'g>(w: &Scope<'g>, pass: &Pass<'g>, hidden: Tensor<'g>, task: Task, request: &Request) {
     let head = |hidden| (w.cx.family.head)(&w.root(), pass, hidden, task);
-    let generates = matches!(task, TextGeneration | TextGenerationWithPast | Text2textGenerationWithPast);
-    if request.last_logits && !generates {
+    if request.last_logits && !task.generates() {
         w.config().fail(Error::input(format!("--last-logits is for generation, and the task is {task}")));
     }
     match task {

@@ -65,7 +65,7 @@ fn infer(cx: &Context<'_>) -> Result<(Task, Option<String>)> {
     };
     let stored: Vec<Task> = cx.family.heads.iter().filter(|(_, module)| has(module)).map(|(task, _)| *task).collect();
     let mut tuned: Vec<Task> = stored.iter().copied().filter(|&task| !is_pretraining(task)).collect();
-    let generation = cx.family.tasks().find(|&task| generates(task));
+    let generation = cx.family.tasks().find(|task| task.generates());
 
     let has_own_head = class.is_some_and(|class| class.ends_with("ForMaskedLM"))
         && cx.family.pretraining_heads.iter().any(|head| has(head));
@@ -73,7 +73,7 @@ fn infer(cx: &Context<'_>) -> Result<(Task, Option<String>)> {
     // A config often comes from the model that was fine-tuned, and then names its pretraining head.
     let task = match stated {
         Some(task) if !is_pretraining(task) || task == NextSentencePrediction => return Ok((task, None)),
-        Some(task) if tuned.is_empty() && (stored.contains(&task) || generates(task) || has_own_head) => {
+        Some(task) if tuned.is_empty() && (stored.contains(&task) || task.generates() || has_own_head) => {
             return Ok((task, None));
         }
         None if class.is_some() && !stored.is_empty() => {
@@ -120,10 +120,6 @@ fn narrow_classifier(cx: &Context<'_>, tasks: &mut Vec<Task>) {
     }
 }
 
-fn generates(task: Task) -> bool {
-    matches!(task, TextGeneration | TextGenerationWithPast | Text2textGenerationWithPast)
-}
-
 fn is_pretraining(task: Task) -> bool {
-    generates(task) || matches!(task, FillMask | NextSentencePrediction)
+    task.generates() || matches!(task, FillMask | NextSentencePrediction)
 }

@@ -1,10 +1,10 @@
 //! An export's files, and the stage that each computes.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
+use lockstep_files::{folder_of, names_in};
 use lockstep_graph::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
 use lockstep_graph::{Arrays, Backend, Stage};
 use ort::session::Session;
@@ -34,7 +34,7 @@ impl Export {
             let ignored = all.into_iter().filter(|name| !chosen.contains(name)).collect();
             (home, chosen, ignored)
         } else {
-            let home = path.parent().filter(|home| *home != Path::new("")).unwrap_or(Path::new(".")).to_owned();
+            let home = folder_of(path).to_owned();
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             // A decoder cannot run without the encoder beside it, which has the same ending.
             let encoder = name.strip_prefix("decoder_model_merged").map(|ending| format!("encoder_model{ending}"));
@@ -112,14 +112,7 @@ impl Backend for Loaded<'_> {
 }
 
 fn onnx_files(folder: &Path) -> Vec<String> {
-    let names = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name().to_string_lossy().into_owned());
-    let mut names: Vec<_> = names.filter(|name| name.to_lowercase().ends_with(".onnx")).collect();
-    names.sort();
-    names
+    names_in(folder).into_iter().filter(|name| name.to_lowercase().ends_with(".onnx")).collect()
 }
 
 fn choose(all: &[String]) -> Result<Vec<String>> {

@@ -132,8 +132,7 @@ impl Part {
         let values = graph.node.iter().filter(|node| wanted(node)).filter_map(|node| node.output.first());
         graph.output = values.map(|name| proto::ValueInfo { name: name.clone(), r#type: None }).collect();
 
-        let folder =
-            self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")).to_string_lossy();
+        let folder = lockstep_files::folder_of(&self.path).to_string_lossy();
         let load = || {
             let mut builder = runtime
                 .builder()?

@@ -92,10 +92,6 @@ impl Interface {
         self.has_encoder() || !self.caches.is_empty()
     }
 
-    pub(crate) fn generates(&self) -> bool {
-        self.has_cache() || self.task == Task::TextGeneration
-    }
-
     pub(crate) fn empty_cache(&self, rows: usize) -> Arrays {
         self.caches
             .iter()

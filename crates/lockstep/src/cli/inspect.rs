@@ -34,12 +34,7 @@ impl Inspect {
         let is_onnx = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
         let has_onnx = || {
             path.join("onnx").is_dir()
-                || path
-                    .read_dir()
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .any(|file| file.path().extension() == Some("onnx".as_ref()))
+                || lockstep_files::names_in(path).iter().any(|name| name.to_lowercase().ends_with(".onnx"))
         };
         let found = if is_onnx && !path.is_dir() {
             self.part(&Part::read(path)?)

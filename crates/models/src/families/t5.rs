@@ -53,9 +53,9 @@ fn stack<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
         |w: &Scope<'g>, name, x| w.linear_with(name, x, heads * config.size("d_kv"), false).split_heads(heads);
 
     let mut x = w.embed_tokens("embed_tokens", pass.ids, width);
-    for index in
-        0..config.layers(if decodes && config.has("num_decoder_layers") { "num_decoder_layers" } else { "num_layers" })
-    {
+    let layers =
+        if decodes { config.layers_or_like("num_decoder_layers", "num_layers") } else { config.layers("num_layers") };
+    for index in 0..layers {
         let sublayer = |place: usize, name, x| {
             let w = w.at("block").at(index).at("layer").at(place);
             (w.at(name), w.rms_norm("layer_norm", x, epsilon))

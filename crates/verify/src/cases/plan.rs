@@ -118,7 +118,7 @@ impl<'a> Plan<'a> {
             }
             self.add("explicit positions", Positions, moved, random);
         }
-        if interface.generates() && self.fixed[2].is_none() {
+        if interface.task.generates() && self.fixed[2].is_none() {
             let prompts = if interface.has_cache() && self.allows(LeftPadding) { vec![film, soup] } else { vec![rain] };
             self.add("generation", Cache, prompts, random);
         }
