@@ -92,10 +92,10 @@ impl Stored {
         self.shape.iter().product()
     }
 
-    /// The file and offset at which the elements lie as f32, if they do.
-    pub fn plain(&self) -> Option<(&Path, u64)> {
-        match (&self.data, &self.element) {
-            (Data::File { path, offset }, Element::F32) => Some((path, *offset)),
+    /// The file and offset at which the elements lie, if they do.
+    pub fn place(&self) -> Option<(&Path, u64)> {
+        match &self.data {
+            Data::File { path, offset } => Some((path, *offset)),
             _ => None,
         }
     }

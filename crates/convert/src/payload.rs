@@ -125,8 +125,8 @@ impl<'a> Job<'a> {
 
     fn run(&self) -> Result<()> {
         let stored = self.stored;
-        if let (Some((path, offset)), Encoding::F32, false) =
-            (stored.plain(), self.payload.encoding, self.payload.transposed)
+        if let (Some((path, offset)), lockstep_checkpoint::Element::F32, Encoding::F32, false) =
+            (stored.place(), &stored.element, self.payload.encoding, self.payload.transposed)
         {
             return self.copy(path, offset, 4 * stored.count() as u64);
         }

@@ -9,6 +9,11 @@ use crate::{Array, Arrays, Stage};
 pub trait Backend {
     /// Runs one stage. Names are the conventional ones, and inputs that the stage does not take are ignored.
     fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays>;
+
+    /// The same for several batches, which a back end may compute side by side.
+    fn run_each(&mut self, stage: Stage, batches: &[Arrays]) -> Result<Vec<Arrays>> {
+        batches.iter().map(|inputs| self.run(stage, inputs)).collect()
+    }
 }
 
 /// How a reference computes.

@@ -57,6 +57,7 @@ pub fn convert(
         companions::write(description, &opened.definition, tokenizer.as_ref(), &staging.folder())?;
         let warnings = opened.warnings(tokenizer.as_ref());
         let Some(proof) = proof else {
+            opened::discard(tokenizer);
             return joined(graphs).and_then(|()| Ok((warnings, None, staging.plan(description)?)));
         };
 
@@ -68,6 +69,7 @@ pub fn convert(
             let mut export = Export::open(&folder)?;
             export.match_names(&metadata.options.renames).map(|()| export)
         })?;
+        opened::discard(tokenizer);
         Ok((warnings, Some(report), moves.unwrap_or_default()))
     })?;
 

@@ -76,3 +76,8 @@ impl<'a> Opened<'a> {
         Ok((worker, interface))
     }
 }
+
+/// A vocabulary has a node for each piece of each token, and nobody needs to wait while they are freed.
+pub fn discard(tokenizer: Option<Tokenizer>) {
+    std::thread::Builder::new().spawn(|| drop(tokenizer)).ok();
+}

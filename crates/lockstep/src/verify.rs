@@ -7,7 +7,7 @@ use std::thread::{self, ScopedJoinHandle};
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Backend, names};
 use lockstep_onnx::Value;
-use lockstep_session::{Export, Part, Runtime};
+use lockstep_session::{Export, Runtime};
 use lockstep_text::{Fingerprint, Tokenizer};
 use lockstep_verify::report::Report;
 use lockstep_verify::{Interface, Live, Plan, Recording, Settings, Subject};
@@ -16,9 +16,6 @@ use lockstep_worker::Worker;
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
 use crate::{CheckOptions, ExportOptions, Model, companions, engines, foreign, publish};
-
-/// ONNX Runtime needs twice an export's bytes to load it, so a larger one waits until the reference has let go of its own.
-const LOADS_EARLY_UP_TO: u64 = 450_000_000;
 
 /// Holds `export`, an ONNX file or a folder from any tool, to `model`, which may be a recording.
 ///
@@ -52,6 +49,7 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
         report.problems.extend(companions::disagreements(&export.folder, facts, fingerprint.as_ref())?);
         Ok(export)
     })?;
+    opened::discard(tokenizer);
     Ok(report)
 }
 
@@ -143,8 +141,7 @@ impl<'a> Proof<'a> {
         Ok(Self { model: &opened.definition.model, settings, worker, interface, runtime })
     }
 
-    /// The reference computes while `export` gets the export ready and ONNX Runtime loads it. `ids` is how that will
-    /// declare `input_ids`.
+    /// The reference computes while `export` gets the export ready. `ids` is how that will declare `input_ids`.
     pub fn run(
         mut self,
         ids: Option<&Value>,
@@ -152,18 +149,16 @@ impl<'a> Proof<'a> {
         report: &mut Report,
         export: impl FnOnce(&mut Report) -> Result<Export>,
     ) -> Result<()> {
-        let mut live =
-            Live::new(self.model, Plan::new(&self.interface, ids, tokenizer, &self.settings)?, &mut self.worker);
+        let live = Live::new(self.model, Plan::new(&self.interface, ids, tokenizer, &self.settings)?, &mut self.worker);
         thread::scope(|scope| {
-            let prepared = scope.spawn(move || live.prepare().map(|()| live));
+            let prepared = scope.spawn(move || live.prepare());
             let mut export = export(report)?;
             report.notes.extend(self.interface.bind_outputs(&mut export)?);
-            let early = (export.parts.iter().map(Part::size).sum::<u64>() <= LOADS_EARLY_UP_TO)
-                .then(|| export.load(&self.runtime));
-            let live = joined(prepared)?;
-            let mut loaded = early.unwrap_or_else(|| export.load(&self.runtime));
+            let prepared = joined(prepared)?;
+            // Only now, so that it gets the memory that the reference has let go of.
+            let mut loaded = export.load(&self.runtime);
             let loaded = loaded.as_mut().map(|loaded| loaded as &mut dyn Backend).map_err(|error| error.clone());
-            live.check(&Subject { export: &export, runtime: &self.runtime }, loaded, report)
+            prepared.check(&Subject { export: &export, runtime: &self.runtime }, loaded, report)
         })
     }
 }

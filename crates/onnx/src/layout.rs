@@ -8,14 +8,17 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use crate::Element;
-use crate::proto::{Entry, Model, Tensor};
+use crate::proto::{Model, Tensor};
 
 /// Protobuf's limit.
-const MOST_BYTES: u64 = i32::MAX as u64;
+pub(crate) const MOST_BYTES: u64 = i32::MAX as u64;
 /// Windows maps files at multiples of this, and other systems at divisors of it.
 const ALIGNMENT: u64 = 1 << 16;
 /// Smaller tensors are not worth mapping.
 const ALIGNED_FROM: u64 = 1 << 20;
+/// Inside the model's own file, tensors from this size on start at a cache line, so that they can be used in place.
+pub(crate) const IN_PLACE_FROM: u64 = 1 << 16;
+pub(crate) const IN_PLACE_ALIGNMENT: u64 = 64;
 const MODEL_GRAPH: u32 = 7;
 const GRAPH_INITIALIZER: u32 = 5;
 const TENSOR_RAW_DATA: u32 = 9;
@@ -34,11 +37,20 @@ pub fn lay_out(model: Model, tensors: Vec<Tensor>, path: &Path) -> io::Result<Pl
 
 fn lay_out_within(mut model: Model, tensors: Vec<Tensor>, path: &Path, most_bytes: u64) -> io::Result<Placement> {
     let mut graph = model.graph.take().unwrap_or_default();
-    let headers: Vec<_> = tensors.iter().map(header).collect();
-    let weights: u64 = headers.iter().zip(&tensors).map(|(header, tensor)| header.len() as u64 + size(tensor)).sum();
-    let start =
+    let start_before = |weights: u64| {
         [model.encode_to_vec(), field(MODEL_GRAPH, graph.encoded_len() as u64 + weights), graph.encode_to_vec()]
-            .concat();
+            .concat()
+    };
+    // Should padding lengthen the graph's own length by a byte, the tensors are merely not aligned.
+    let first =
+        start_before(tensors.iter().map(|tensor| header(tensor).len() as u64 + size(tensor)).sum()).len() as u64;
+    let (mut headers, mut weights) = (Vec::new(), 0);
+    for tensor in &tensors {
+        let header = aligned_header(tensor, first + weights);
+        weights += header.len() as u64 + size(tensor);
+        headers.push(header);
+    }
+    let start = start_before(weights);
     let mut file = File::create(path)?;
     let mut offsets = Vec::new();
 
@@ -57,12 +69,11 @@ fn lay_out_within(mut model: Model, tensors: Vec<Tensor>, path: &Path, most_byte
 
     let name = format!("{}_data", path.file_name().unwrap_or_default().display());
     let mut end = 0_u64;
-    for tensor in tensors {
+    for mut tensor in tensors {
         let length = size(&tensor);
         let offset = end.next_multiple_of(if length < ALIGNED_FROM { 64 } else { ALIGNMENT });
-        let external_data =
-            vec![Entry::new("location", &name), Entry::new("offset", offset), Entry::new("length", length)];
-        graph.initializer.push(Tensor { external_data, data_location: 1, ..tensor });
+        tensor.refer_to(&name, offset, length);
+        graph.initializer.push(tensor);
         offsets.push(offset);
         end = offset + length;
     }
@@ -82,6 +93,15 @@ fn header(tensor: &Tensor) -> Vec<u8> {
     [field(GRAPH_INITIALIZER, inner.len() as u64 + size(tensor)), inner].concat()
 }
 
+/// The same for one that starts at `at`. A large one's description is padded, so that its bytes are aligned.
+fn aligned_header(tensor: &Tensor, at: u64) -> Vec<u8> {
+    let padded = |spaces| header(&Tensor { doc_string: " ".repeat(spaces), ..tensor.clone() });
+    let fits = |header: &Vec<u8>| {
+        size(tensor) < IN_PLACE_FROM || (at + header.len() as u64).is_multiple_of(IN_PLACE_ALIGNMENT)
+    };
+    (0..3 * IN_PLACE_ALIGNMENT as usize).map(padded).find(fits).unwrap_or_else(|| header(tensor))
+}
+
 /// How a field of `length` bytes starts.
 fn field(tag: u32, length: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -93,6 +113,7 @@ fn field(tag: u32, length: u64) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::proto::Entry;
 
     fn lay_out_two(most_bytes: u64) -> (tempfile::TempDir, Placement) {
         let folder = tempfile::tempdir().unwrap();

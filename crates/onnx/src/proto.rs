@@ -123,6 +123,8 @@ pub struct Tensor {
     pub double_data: Vec<f64>,
     #[prost(uint64, repeated, tag = "11")]
     pub uint64_data: Vec<u64>,
+    #[prost(string, tag = "12")]
+    pub doc_string: String,
     #[prost(message, repeated, tag = "13")]
     pub external_data: Vec<Entry>,
     /// 1 where the data is in another file.
@@ -191,6 +193,15 @@ impl Graph {
             let attributes = graph.node.iter().flat_map(|node| &node.attribute);
             graph.initializer.iter().chain(attributes.filter_map(|attribute| attribute.t.as_deref()))
         })
+    }
+}
+
+impl Tensor {
+    /// Makes its data external: `length` bytes at `offset` in the file `location`.
+    pub fn refer_to(&mut self, location: &str, offset: u64, length: u64) {
+        self.external_data =
+            vec![Entry::new("location", location), Entry::new("offset", offset), Entry::new("length", length)];
+        self.data_location = 1;
     }
 }
 

@@ -14,10 +14,7 @@ use crate::proto::Model;
 
 /// The model, which has a graph. Its weights are views of a map of the file, and their pages are never read.
 pub fn read(path: &Path) -> Result<Model> {
-    #[expect(unsafe_code, reason = "memmap2 has no safe way to map a file")]
-    // SAFETY: The map is only read. Lockstep replaces an export by renaming, which leaves a mapped file as it was.
-    let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-    let bytes = Bytes::from_owner(map.map_err(|cause| Error::reading(path, cause))?);
+    let bytes = map(path)?;
     if bytes.starts_with(LFS_POINTER.as_bytes()) {
         return Err(lfs_pointer(path));
     }
@@ -26,6 +23,13 @@ pub fn read(path: &Path) -> Result<Model> {
         model.ok_or_else(|| Error::input(format!("{} is not an ONNX model, or is cut short", path.display())))?;
     check_external_data(&model, path)?;
     Ok(model)
+}
+
+pub(crate) fn map(path: &Path) -> Result<Bytes> {
+    #[expect(unsafe_code, reason = "memmap2 has no safe way to map a file")]
+    // SAFETY: The map is only read. Lockstep replaces an export by renaming, which leaves a mapped file as it was.
+    let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+    Ok(Bytes::from_owner(map.map_err(|cause| Error::reading(path, cause))?))
 }
 
 fn check_external_data(model: &Model, path: &Path) -> Result<()> {

@@ -1,14 +1,12 @@
 //! Feeds a model step by step from its own cache, on any back end.
 
 use lockstep_error::Result;
-use lockstep_graph::{Array, Arrays, Backend, Stage, names};
+use lockstep_graph::{Arrays, Backend, Stage, names};
 
 /// What a back end has given so far that later steps take.
-#[derive(Default)]
 pub struct Chain {
     carried: Arrays,
-    /// Nothing for a model without an encoder.
-    next: Option<Stage>,
+    next: Stage,
 }
 
 /// One call of a back end.
@@ -19,31 +17,44 @@ pub struct Feed {
 }
 
 impl Chain {
-    /// Starts with `cache` as a decoder's cache, which is empty but has a shape.
-    pub fn new(cache: Arrays) -> Self {
-        Self { carried: cache, next: None }
+    /// `cache` is what a decoder without an encoder starts with, which is empty but has a shape.
+    pub fn new(has_encoder: bool, cache: Arrays) -> Self {
+        if has_encoder {
+            Self { carried: Arrays::new(), next: Stage::Encoder }
+        } else {
+            Self { carried: cache, next: Stage::Whole }
+        }
     }
 
-    /// Runs an encoder. The steps after it are its decoder's.
-    pub fn encode(&mut self, backend: &mut dyn Backend, inputs: Arrays) -> Result<(Feed, Arrays)> {
-        let outputs = backend.run(Stage::Encoder, &inputs)?;
-        let mask = inputs.get(names::ATTENTION_MASK).map(|mask| (names::ENCODER_ATTENTION_MASK.into(), mask.clone()));
-        let hidden =
-            outputs.get(names::LAST_HIDDEN_STATE).map(|hidden| (names::ENCODER_HIDDEN_STATES.into(), hidden.clone()));
-        *self = Self { carried: mask.into_iter().chain(hidden).collect(), next: Some(Stage::FirstStep) };
-        Ok((Feed { stage: Stage::Encoder, inputs }, outputs))
+    /// Where there is an encoder, the first step runs that, and those after it its decoder.
+    pub fn step(&mut self, backend: &mut dyn Backend, inputs: Arrays) -> Result<Arrays> {
+        let feed = self.feed(inputs);
+        let outputs = backend.run(feed.stage, &feed.inputs)?;
+        Ok(self.advance(&feed, outputs))
     }
 
-    pub fn step(&mut self, backend: &mut dyn Backend, mut inputs: Arrays) -> Result<(Feed, Arrays)> {
-        let stage = self.next.unwrap_or(Stage::Whole);
+    /// The next call.
+    pub fn feed(&self, mut inputs: Arrays) -> Feed {
         inputs.extend(self.carried.clone());
-        let mut outputs = backend.run(stage, &inputs)?;
+        Feed { stage: self.next, inputs }
+    }
+
+    /// Takes in what that call gave. Returns the outputs that mean something.
+    pub fn advance(&mut self, feed: &Feed, mut outputs: Arrays) -> Arrays {
+        if feed.stage == Stage::Encoder {
+            let mask = (names::ENCODER_ATTENTION_MASK, feed.inputs.get(names::ATTENTION_MASK));
+            let hidden = (names::ENCODER_HIDDEN_STATES, outputs.get(names::LAST_HIDDEN_STATE));
+            self.carried
+                .extend([mask, hidden].into_iter().filter_map(|(name, array)| Some((name.into(), array?.clone()))));
+        }
         // After the first step these are placeholders.
-        outputs.retain(|name, _| stage != Stage::NextStep || !name.contains(".encoder."));
-        let presents =
-            outputs.iter().filter_map(|(name, array): (_, &Array)| Some((names::past_for(name)?, array.clone())));
-        self.carried.extend(presents);
-        self.next = self.next.map(|_| Stage::NextStep);
-        Ok((Feed { stage, inputs }, outputs))
+        outputs.retain(|name, _| feed.stage != Stage::NextStep || !name.contains(".encoder."));
+        self.carried.extend(outputs.iter().filter_map(|(name, array)| Some((names::past_for(name)?, array.clone()))));
+        self.next = match feed.stage {
+            Stage::Whole => Stage::Whole,
+            Stage::Encoder => Stage::FirstStep,
+            Stage::FirstStep | Stage::NextStep => Stage::NextStep,
+        };
+        outputs
     }
 }

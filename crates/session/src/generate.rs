@@ -82,16 +82,19 @@ impl Generation {
         emit: &mut dyn FnMut(u32) -> Result<()>,
     ) -> Result<()> {
         let no_start = || Error::input("the prompt is empty, or the export's config has no token to start with");
-        let (mut chain, mut tokens) = (Chain::default(), prompt.iter().map(|&id| i64::from(id)).collect::<Vec<_>>());
+        let (mut chain, mut tokens) = (
+            Chain::new(export.has_encoder(), Arrays::new()),
+            prompt.iter().map(|&id| i64::from(id)).collect::<Vec<_>>(),
+        );
         if export.has_encoder() {
-            chain.encode(backend, inputs(&std::mem::take(&mut tokens), 0))?;
+            chain.step(backend, inputs(&std::mem::take(&mut tokens), 0))?;
         }
         if tokens.is_empty() {
             tokens.push(self.start.ok_or_else(no_start)?);
         }
         let (mut random, mut cached) = (ChaCha8Rng::seed_from_u64(sampling.seed), 0);
         for step in 0..most {
-            let (_, outputs) = chain.step(backend, inputs(&tokens, cached))?;
+            let outputs = chain.step(backend, inputs(&tokens, cached))?;
             let logits =
                 outputs.get(names::LOGITS).map(Array::to_f32).filter(|logits| logits.ndim() == 3 && !logits.is_empty());
             let logits = logits

@@ -6,6 +6,7 @@ mod generate;
 mod naming;
 mod part;
 mod runtime;
+mod values;
 
 pub use chain::{Chain, Feed};
 pub use export::{Export, Loaded};

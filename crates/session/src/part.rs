@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use half::f16;
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Array, Arrays, names};
 use lockstep_onnx::{Element, Signature, Value, proto};
 use ndarray::ArcArray;
 use ort::session::{Session, SessionInputValue};
-use ort::value::{DynValue, Tensor};
 use prost::Message;
 
+use crate::values::{floats, tensor, view};
 use crate::{Runtime, naming};
 
 pub struct Part {
@@ -87,12 +86,25 @@ impl Part {
         holds_weights(&[Element::Float16]).then_some(Element::Float16)
     }
 
-    /// An error is ONNX Runtime's verdict on the graph.
+    /// An error is ONNX Runtime's verdict on the file itself.
     pub(crate) fn load(&self, runtime: &Runtime) -> Result<Session> {
+        let restated = runtime.loads_quickly.then(|| lockstep_onnx::with_weights_in_place(&self.path)).flatten();
+        if let Some(session) = restated.and_then(|model| self.load_restated(runtime, &model).ok()) {
+            return Ok(session);
+        }
         runtime
             .builder()
             .and_then(|mut builder| builder.commit_from_file(&self.path))
             .map_err(|cause| self.failure("cannot load", cause))
+    }
+
+    /// `model` stands in for the file, and finds its external data in the file's folder.
+    fn load_restated(&self, runtime: &Runtime, model: &[u8]) -> ort::Result<Session> {
+        let folder = lockstep_files::folder_of(&self.path).to_string_lossy();
+        runtime
+            .builder()?
+            .with_config_entry("session.model_external_initializers_file_folder_path", folder)?
+            .commit_from_memory(model)
     }
 
     pub(crate) fn run(&self, session: &mut Session, inputs: &Arrays) -> Result<Arrays> {
@@ -132,22 +144,19 @@ impl Part {
         let values = graph.node.iter().filter(|node| wanted(node)).filter_map(|node| node.output.first());
         graph.output = values.map(|name| proto::ValueInfo { name: name.clone(), r#type: None }).collect();
 
-        let folder = lockstep_files::folder_of(&self.path).to_string_lossy();
-        let load = || {
-            let mut builder = runtime
-                .builder()?
-                .with_config_entry("session.model_external_initializers_file_folder_path", &folder)?;
-            builder.commit_from_memory(&model.encode_to_vec())
-        };
-        let mut session = load().map_err(|cause| self.failure("cannot load", cause))?;
+        let mut session =
+            self.load_restated(runtime, &model.encode_to_vec()).map_err(|cause| self.failure("cannot load", cause))?;
         let results = session.run(self.feed(inputs)?).map_err(|cause| self.failure("fails on", cause))?;
         Ok(results.iter().filter_map(|(name, value)| Some((name.to_owned(), floats(&value)?))).collect())
     }
 
-    fn feed(&self, inputs: &Arrays) -> Result<Vec<(String, SessionInputValue<'static>)>> {
+    fn feed<'v>(&self, inputs: &'v Arrays) -> Result<Vec<(String, SessionInputValue<'v>)>> {
         let rows = inputs.get(names::INPUT_IDS).and_then(|ids| ids.shape().first().copied()).unwrap_or(1);
         let value = |(name, declared): (&Option<String>, &Value)| {
             let name = name.as_deref().unwrap_or(&declared.name);
+            if let Some(view) = inputs.get(name).and_then(|array| view(array, declared.element)) {
+                return Ok((declared.name.clone(), view));
+            }
             let array = match inputs.get(name) {
                 Some(array) => array.clone(),
                 None if name == names::USE_CACHE_BRANCH => {
@@ -168,7 +177,7 @@ impl Part {
                 }
             };
             let tensor = tensor(&array, declared.element).map_err(|cause| self.failure("cannot be fed", cause))?;
-            Ok((declared.name.clone(), tensor.into()))
+            Ok((declared.name.clone(), tensor))
         };
         self.inputs.iter().zip(&self.signature.inputs).map(value).collect()
     }
@@ -180,42 +189,4 @@ impl Part {
 
 fn has_cache(inputs: &Arrays) -> bool {
     inputs.iter().any(|(name, array)| name.starts_with(names::PAST) && !array.shape().contains(&0))
-}
-
-/// In the type that the graph declares.
-fn tensor(array: &Array, element: Element) -> ort::Result<DynValue> {
-    macro_rules! of {
-        ($values:expr, $convert:expr) => {
-            Tensor::from_array((array.shape().to_vec(), $values.iter().copied().map($convert).collect::<Vec<_>>()))?
-                .into_dyn()
-        };
-    }
-    Ok(match (array, element) {
-        (Array::I64(ints), Element::Int64) => of!(ints, |int| int),
-        (Array::I64(ints), Element::Int32) => of!(ints, |int| int as i32),
-        (Array::I64(ints), Element::Bool) => of!(ints, |int| int != 0),
-        (Array::I64(ints), Element::Uint8) => of!(ints, |int| int as u8),
-        (_, Element::Float16) => of!(array.to_f32(), f16::from_f32),
-        (_, Element::Float64) => of!(array.to_f32(), f64::from),
-        _ => of!(array.to_f32(), |float| float),
-    })
-}
-
-/// Nothing if the value is not a tensor of floats.
-fn floats(value: &DynValue) -> Option<Array> {
-    let (shape, values) = (value.try_extract_tensor::<f32>().map(|(shape, values)| (shape, values.to_vec())))
-        .or_else(|_| {
-            value
-                .try_extract_tensor::<f16>()
-                .map(|(shape, values)| (shape, values.iter().map(|half| half.to_f32()).collect()))
-        })
-        .or_else(|_| {
-            value
-                .try_extract_tensor::<f64>()
-                .map(|(shape, values)| (shape, values.iter().map(|&wide| wide as f32).collect()))
-        })
-        .ok()?;
-    ArcArray::from_shape_vec(shape.iter().map(|&length| length as usize).collect::<Vec<_>>(), values)
-        .ok()
-        .map(Array::F32)
 }

@@ -45,6 +45,8 @@ pub struct Runtime {
     environment: Environment,
     pub level: Level,
     pub threads: Option<usize>,
+    /// Whether weights are mapped, and packed on all threads. The session computes the same either way.
+    pub(crate) loads_quickly: bool,
     /// The library, in words.
     pub name: String,
 }
@@ -67,12 +69,17 @@ impl Runtime {
                 loaded.insert((library.to_owned(), environment)).1.clone()
             }
         };
-        Ok(Self { environment, level, threads, name })
+        Ok(Self { environment, level, threads, loads_quickly: true, name })
     }
 
     /// The same, without optimisations.
     pub fn unoptimised(&self) -> Self {
         Self { level: Level::None, ..self.clone() }
+    }
+
+    /// The same, loading a file as a user's program does.
+    pub fn loading_plainly(&self) -> Self {
+        Self { loads_quickly: false, ..self.clone() }
     }
 
     pub(crate) fn builder(&self) -> ort::Result<SessionBuilder> {
@@ -85,6 +92,8 @@ impl Runtime {
         let builder = Session::builder(&self.environment)?.with_optimization_level(level)?;
         // Between runs its threads would spin, and take the cores from libtorch or another session.
         let builder = builder.with_config_entry("session.force_spinning_stop", "1")?;
+        let builder =
+            builder.with_config_entry("session.prepack.enable_parallel", if self.loads_quickly { "1" } else { "0" })?;
         Ok(builder.with_intra_threads(self.threads.unwrap_or(0))?)
     }
 }

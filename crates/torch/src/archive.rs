@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 
-use lockstep_graph::{Array, Graph};
+use lockstep_graph::Graph;
 use lockstep_worker::wire::{self, Named};
 use tch::{CModule, Device, IValue, Tensor};
 
@@ -31,12 +31,11 @@ fn load(path: &Path) -> Result<CModule> {
 pub struct Archives(HashMap<PathBuf, (CModule, Vec<String>)>);
 
 impl Archives {
-    pub fn parameters(&mut self, path: &Path) -> Result<Named> {
-        let empty = || Array::I64(ndarray::ArcArray::zeros(vec![0]));
-        Ok(self.open(path)?.1.iter().map(|name| (name.clone(), empty())).collect())
+    pub fn parameters(&mut self, path: &Path) -> Result<Named<Tensor>> {
+        Ok(self.open(path)?.1.iter().map(|name| (name.clone(), Tensor::from(0_i64))).collect())
     }
 
-    pub fn forward(&mut self, path: &Path, inputs: &Named, graph: &Graph) -> Result<Named> {
+    pub fn forward(&mut self, path: &Path, inputs: &Named, graph: &Graph) -> Result<Named<Tensor>> {
         let (module, parameters) = self.open(path)?;
         let order = wire::bind(parameters, &inputs.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>());
         let arguments = order.iter().filter_map(|name| inputs.iter().find(|(own, _)| own == name));
@@ -53,7 +52,7 @@ impl Archives {
             let (_, tensor) = by_key
                 .or(results.get(at))
                 .ok_or_else(|| format!("the forward of {} gives no {name}", path.display()))?;
-            Ok((name.clone(), arrays::to_array(tensor)?))
+            Ok((name.clone(), tensor.shallow_clone()))
         };
         graph.outputs.iter().enumerate().map(output).collect()
     }

@@ -1,52 +1,29 @@
-//! Runs a graph as it is defined, on libtorch's own kernels: one exhaustive `match` over the ops.
+//! Computes a node as it is defined, on libtorch's own kernels: one exhaustive `match` over the ops.
 
-use lockstep_graph::{Arithmetic, Binary, Compare, Dim, Dtype, Graph, Layout, Literal, Node, Op, Reduce, Sizes, Unary};
+use lockstep_graph::{Arithmetic, Binary, Compare, Dim, Dtype, Graph, Literal, Node, Op, Reduce, Sizes, Unary};
 use lockstep_worker::wire::Named;
 use tch::{Device, Kind, TchError, Tensor};
 
-use crate::weights::Weights;
-use crate::{Result, arrays, attention};
+use crate::{Result, arrays, attention, linear};
 
-/// The graph's outputs, or with `trace` each module's.
-pub fn run(graph: &Graph, weights: &mut Weights, arithmetic: Arithmetic, inputs: &Named, trace: bool) -> Result<Named> {
-    let wanted: Vec<_> = if trace {
-        graph.modules().collect()
-    } else {
-        graph.outputs.iter().map(|(name, id)| (name.as_str(), *id)).collect()
-    };
-    let mut last_use: Vec<_> = graph.users().iter().map(|users| users.last().copied()).collect();
-    wanted.iter().for_each(|(_, id)| last_use[*id] = None);
-
-    let mut run = Run { weights, arithmetic, inputs, sizes: Sizes::new() };
-    // An input's shape may define a symbol that an earlier node needs.
-    for port in graph.input_ports() {
-        let lengths = port.ty.shape.iter().zip(run.input(&port.name)?.shape());
-        run.sizes.extend(lengths.filter_map(|(dim, &length)| Some((dim.symbol()?, length as i64))));
-    }
-    let mut values: Vec<Option<Tensor>> = Vec::new();
-    for (id, node) in graph.nodes.iter().enumerate() {
-        let operands: Option<Vec<_>> = node.operands.iter().map(|&operand| values[operand].as_ref()).collect();
-        let value = run.node(node, &operands.ok_or("a value was freed too early")?)?;
-        values.push(Some(value));
-        node.operands
-            .iter()
-            .filter(|&&operand| last_use[operand] == Some(id))
-            .for_each(|&operand| values[operand] = None);
-    }
-    let output = |(name, id): (&str, usize)| {
-        Ok((name.into(), arrays::to_array(values[id].as_ref().ok_or("an output was freed")?)?))
-    };
-    wanted.into_iter().map(output).collect()
-}
-
-struct Run<'a> {
-    weights: &'a mut Weights,
+/// One call's inputs, and the lengths that they give the symbols.
+pub struct Batch<'a> {
     arithmetic: Arithmetic,
     inputs: &'a Named,
     sizes: Sizes,
 }
 
-impl<'a> Run<'a> {
+impl<'a> Batch<'a> {
+    pub fn new(graph: &Graph, inputs: &'a Named, arithmetic: Arithmetic) -> Result<Self> {
+        let mut batch = Self { arithmetic, inputs, sizes: Sizes::new() };
+        // An input's shape may define a symbol that an earlier node needs.
+        for port in graph.input_ports() {
+            let lengths = port.ty.shape.iter().zip(batch.input(&port.name)?.shape());
+            batch.sizes.extend(lengths.filter_map(|(dim, &length)| Some((dim.symbol()?, length as i64))));
+        }
+        Ok(batch)
+    }
+
     fn input(&self, name: &str) -> Result<&'a lockstep_graph::Array> {
         Ok(&self.inputs.iter().find(|(own, _)| own == name).ok_or_else(|| format!("the input {name} is missing"))?.1)
     }
@@ -55,24 +32,19 @@ impl<'a> Run<'a> {
         Ok(dim.evaluate(&self.sizes).ok_or_else(|| format!("no input gives {dim}"))?)
     }
 
-    fn kind(&self, dtype: Dtype) -> Kind {
-        match dtype {
-            Dtype::Float if self.arithmetic == Arithmetic::Double => Kind::Double,
-            Dtype::Float => Kind::Float,
-            Dtype::Int => Kind::Int64,
-            Dtype::Bool => Kind::Bool,
-        }
+    pub fn shape(&self, node: &Node) -> Result<Vec<i64>> {
+        node.ty.shape.iter().map(|&dim| self.length(dim)).collect()
     }
 
-    fn node(&mut self, node: &Node, x: &[&Tensor]) -> Result<Tensor> {
+    pub fn node(&mut self, node: &Node, x: &[&Tensor]) -> Result<Tensor> {
         if let Op::NonZero(count) = node.op {
             self.sizes.insert(count, x[0].f_count_nonzero(None)?.f_int64_value(&[])?);
         }
-        let shape = node.ty.shape.iter().map(|&dim| self.length(dim)).collect::<Result<Vec<_>>>()?;
-        let (kind, width) = (self.kind(node.ty.dtype), &shape[shape.len().saturating_sub(1)..]);
+        let shape = self.shape(node)?;
+        let (kind, width) = (kind(node.ty.dtype, self.arithmetic), &shape[shape.len().saturating_sub(1)..]);
         Ok(match &node.op {
             Op::Input { name, .. } => arrays::to_tensor(self.input(name)?)?.f_to_kind(kind),
-            Op::Weight { name, .. } => self.weights.get(name, kind)?.f_reshape(&shape),
+            Op::Weight { name, .. } => return Err(format!("the weight {name} is read, not computed").into()),
             Op::Constant { values: Literal::Ints(values), .. } => Tensor::f_from_slice(values)?.f_reshape(&shape),
             // Constants are f32 like weights, so that f64 computes the same function.
             Op::Constant { values: Literal::Floats(values), .. } => {
@@ -112,7 +84,7 @@ impl<'a> Run<'a> {
             Op::Reduce { kind: Reduce::Max, axis } => x[0].f_amax(*axis as i64, true),
 
             Op::MatMul => x[0].f_matmul(x[1]),
-            Op::Linear(layout) => linear(*layout, x, self.arithmetic),
+            Op::Linear(layout) => linear::product(x[0], x[1], x.get(2).copied(), *layout, self.arithmetic),
             Op::LayerNorm { epsilon } => x[0].f_layer_norm(width, Some(x[1]), x.get(2).copied(), epsilon.0, false),
             Op::RmsNorm { epsilon } => x[0].f_rms_norm(width, Some(x[1]), epsilon.0),
             Op::Rotary => rotary(x[0], &x[1].f_unsqueeze(1)?, &x[2].f_unsqueeze(1)?, shape[3] / 2),
@@ -122,17 +94,13 @@ impl<'a> Run<'a> {
     }
 }
 
-fn linear(layout: Layout, x: &[&Tensor], arithmetic: Arithmetic) -> std::result::Result<Tensor, TchError> {
-    let (weight, bias) =
-        (if layout == Layout::InputsFirst { x[1].f_tr()? } else { x[1].shallow_clone() }, x.get(2).copied());
-    // Over twice as fast on AMD's processors. Not every libtorch is built with it.
-    let on_onednn = || {
-        x[0].f_contiguous()?.f_to_mkldnn(Kind::Float)?.f_mkldnn_linear(&weight, bias)?.f_to_dense(Kind::Float, false)
-    };
-    (arithmetic == Arithmetic::Fast)
-        .then(on_onednn)
-        .and_then(|product| product.ok())
-        .map_or_else(|| x[0].f_linear(&weight, bias), Ok)
+pub fn kind(dtype: Dtype, arithmetic: Arithmetic) -> Kind {
+    match dtype {
+        Dtype::Float if arithmetic == Arithmetic::Double => Kind::Double,
+        Dtype::Float => Kind::Float,
+        Dtype::Int => Kind::Int64,
+        Dtype::Bool => Kind::Bool,
+    }
 }
 
 fn unary(kind: Unary, x: &Tensor) -> std::result::Result<Tensor, TchError> {

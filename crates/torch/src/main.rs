@@ -4,6 +4,8 @@ mod archive;
 mod arrays;
 mod attention;
 mod interpret;
+mod linear;
+mod run;
 mod weights;
 
 use std::error::Error;
@@ -12,8 +14,10 @@ use std::process::ExitCode;
 
 use lockstep_graph::{Graph, Stage};
 use lockstep_worker::wire::{self, Call, Named, Reply};
+use tch::Tensor;
 
 use archive::Archives;
+use arrays::Outgoing;
 use weights::Weights;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -29,19 +33,24 @@ fn main() -> ExitCode {
 
     let (mut requests, mut replies, mut state) = (io::stdin().lock(), io::stdout().lock(), State::default());
     // The end of the pipe is the sign to stop, however `lockstep` ended.
-    while let Ok((call, arrays)) = wire::receive(&mut requests) {
-        let (reply, arrays): (Reply, _) = match state.serve(call, arrays) {
-            Ok(arrays) => (Ok(()), arrays),
+    while let Ok((call, batches)) = wire::receive(&mut requests) {
+        let (reply, batches): (Reply, _) = match state.serve(call, &batches).and_then(outgoing) {
+            Ok(batches) => (Ok(()), batches),
             // What follows is a C++ stack trace.
             Err(cause) => {
                 (Err(cause.to_string().split("\nException raised from").next().unwrap_or_default().into()), Vec::new())
             }
         };
-        if wire::send(&mut replies, &reply, &arrays).is_err() {
+        if wire::send(&mut replies, &reply, &batches).is_err() {
             break;
         }
     }
     ExitCode::SUCCESS
+}
+
+fn outgoing(batches: Vec<Named<Tensor>>) -> Result<Vec<Named<Outgoing>>> {
+    let named = |(name, tensor): (String, Tensor)| Ok((name, Outgoing::new(&tensor)?));
+    batches.into_iter().map(|batch| batch.into_iter().map(named).collect()).collect()
 }
 
 #[derive(Default)]
@@ -52,22 +61,25 @@ struct State {
 }
 
 impl State {
-    fn serve(&mut self, call: Call, arrays: Named) -> Result<Named> {
+    fn serve(&mut self, call: Call, batches: &[Named]) -> Result<Vec<Named<Tensor>>> {
         let graph =
             |stage| self.graphs.iter().find(|(own, _)| *own == stage).map(|(_, graph)| graph).ok_or("no such graph");
         match call {
-            Call::Keep => arrays.iter().try_for_each(|(name, array)| self.weights.keep(name, array))?,
+            Call::Keep => batches.iter().flatten().try_for_each(|(name, array)| self.weights.keep(name, array))?,
             Call::Reset => *self = Self::default(),
             Call::Load { graphs, mapped } => {
-                self.weights.load(&mapped, graphs.iter().map(|(_, graph)| graph))?;
+                mapped.iter().try_for_each(|weight| self.weights.map(weight))?;
                 self.graphs = graphs;
             }
             Call::Run { stage, arithmetic, trace } => {
-                return interpret::run(graph(stage)?, &mut self.weights, arithmetic, &arrays, trace);
+                return run::run(graph(stage)?, &self.weights, arithmetic, batches, trace);
             }
             Call::Unpack { archive, to } => archive::unpack(&archive, &to)?,
-            Call::Parameters(path) => return self.archives.parameters(&path),
-            Call::Forward(path) => return self.archives.forward(&path, &arrays, graph(Stage::Whole)?),
+            Call::Parameters(path) => return Ok(vec![self.archives.parameters(&path)?]),
+            Call::Forward(path) => {
+                let graph = graph(Stage::Whole)?;
+                return batches.iter().map(|inputs| self.archives.forward(&path, inputs, graph)).collect();
+            }
         }
         Ok(Vec::new())
     }

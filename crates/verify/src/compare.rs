@@ -3,10 +3,14 @@
 use std::ops::Range;
 
 use approx::abs_diff_eq;
+use ndarray::aview1;
 use rayon::prelude::*;
 
 /// Differences are counted by their power of ten: under 1e-9, under 1e-8, and so on, and from 1 up.
 pub const DECADES: usize = 11;
+const DECADE_ENDS: [f32; DECADES - 1] = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0];
+/// Elements that are looked at together: few enough that a new record is rare among them.
+const STRIP: usize = 256;
 /// Shorter vectors, such as a few classes' logits, are not centred for their cosine.
 const CENTRED_FROM: usize = 16;
 
@@ -29,56 +33,74 @@ pub struct Worst {
     pub index: usize,
     pub onnx: f32,
     pub reference: f32,
+    /// Its difference, less what rtol allows.
+    excess: f32,
+}
+
+impl Worst {
     /// The atol with which it would pass.
-    pub needs: f64,
+    pub fn needs(&self) -> f64 {
+        self.excess.max(0.0).into()
+    }
 }
 
 impl Differences {
     pub fn of(onnx: &[f32], reference: &[f32], blocks: &[Range<usize>], (rtol, atol): (f64, f64)) -> Self {
-        let block = |block: &Range<usize>| {
-            Self::of_block(&onnx[block.clone()], &reference[block.clone()], block.start, rtol as f32, atol as f32)
+        let of_blocks = |blocks: &[Range<usize>]| {
+            let mut all = Self::default();
+            for block in blocks {
+                let (onnx, reference) = (&onnx[block.clone()], &reference[block.clone()]);
+                all.moments.iter_mut().zip(moments(onnx, reference)).for_each(|(sum, part)| *sum += part);
+                for (start, (onnx, reference)) in
+                    block.clone().step_by(STRIP).zip(onnx.chunks(STRIP).zip(reference.chunks(STRIP)))
+                {
+                    all.add_strip(onnx, reference, start, rtol as f32, atol as f32);
+                }
+            }
+            all
         };
-        let grain = (1 << 14) / blocks.first().map_or(1, |block| block.len().max(1)) + 1;
+        let grain = (1 << 16) / blocks.first().map_or(1, |block| block.len().max(1)) + 1;
         // Summed in a fixed order, so that a report does not depend on the number of threads.
-        let parts: Vec<_> = blocks
-            .par_chunks(grain)
-            .map(|blocks| blocks.iter().map(block).fold(Self::default(), Self::merge))
-            .collect();
-        let failed = count_beyond(onnx, reference, blocks, (rtol, atol));
-        Self { failed, ..parts.into_iter().fold(Self::default(), Self::merge) }
+        let parts: Vec<_> = blocks.par_chunks(grain).map(of_blocks).collect();
+        parts.into_iter().fold(Self::default(), Self::merge)
     }
 
-    fn of_block(onnx: &[f32], reference: &[f32], start: usize, rtol: f32, atol: f32) -> Self {
-        let mut all = Self { compared: onnx.len() as u64, ..Self::default() };
-        let (mut max_abs, mut max_rel, mut needs, mut worst) = (0.0_f32, 0.0_f32, f32::NEG_INFINITY, 0);
-        // By the exponent's bits, which is much faster than a logarithm.
-        let mut by_exponent = [0_u32; 64];
-        for (at, (&ours, &theirs)) in onnx.iter().zip(reference).enumerate() {
-            let (gap, size) = ((ours - theirs).abs(), theirs.abs());
-            if gap > max_abs {
-                max_abs = gap;
-            }
+    /// Each loop over all elements is one that compiles to vector instructions.
+    fn add_strip(&mut self, onnx: &[f32], reference: &[f32], start: usize, rtol: f32, atol: f32) {
+        let mut gaps = [0.0; STRIP];
+        gaps.iter_mut().zip(onnx.iter().zip(reference)).for_each(|(gap, (ours, theirs))| *gap = (ours - theirs).abs());
+        let gaps = &gaps[..onnx.len()];
+        self.compared += gaps.len() as u64;
+        self.failed += u64::from(beyond(onnx, reference, rtol, atol));
+
+        let mut left = gaps.len() as u32;
+        for (count, limit) in self.histogram.iter_mut().zip(DECADE_ENDS) {
+            let above = if left == 0 { 0 } else { gaps.iter().map(|&gap| u32::from(gap >= limit)).sum() };
+            *count += u64::from(left - above);
+            left = above;
+        }
+        self.histogram[DECADES - 1] += u64::from(left);
+
+        let (mut max_abs, mut max_rel) = (self.max_abs as f32, self.max_rel as f32);
+        let mut excess = self.worst.map_or(f32::NEG_INFINITY, |worst| worst.excess);
+        let pairs = || gaps.iter().zip(reference).map(|(&gap, theirs)| (gap, theirs.abs()));
+        let sets_record = |(gap, size): (f32, f32)| {
+            (gap > max_abs) | ((gap > max_rel * size) & (size > atol)) | (gap - rtol * size > excess)
+        };
+        if !pairs().fold(false, |any, pair| any | sets_record(pair)) {
+            return;
+        }
+        for (at, (gap, size)) in pairs().enumerate() {
+            max_abs = max_abs.max(gap);
             if gap > max_rel * size && size > atol {
                 max_rel = gap / size;
             }
-            if gap - rtol * size > needs {
-                (needs, worst) = (gap - rtol * size, at);
+            if gap - rtol * size > excess {
+                excess = gap - rtol * size;
+                self.worst = Some(Worst { index: start + at, onnx: onnx[at], reference: reference[at], excess });
             }
-            by_exponent[(gap.to_bits() >> 23).saturating_sub(80).min(63) as usize] += 1;
         }
-        for (exponent, &count) in by_exponent.iter().enumerate().filter(|(_, count)| **count > 0) {
-            let decade = ((exponent as f64 + 80.5 - 127.0) * std::f64::consts::LOG10_2 + 10.0) as usize;
-            all.histogram[decade.min(DECADES - 1)] += u64::from(count);
-        }
-        (all.max_abs, all.max_rel, all.moments) = (max_abs.into(), max_rel.into(), moments(onnx, reference));
-        let pair = onnx.get(worst).zip(reference.get(worst));
-        all.worst = pair.map(|(&onnx, &reference)| Worst {
-            index: start + worst,
-            onnx,
-            reference,
-            needs: f64::from(needs).max(0.0),
-        });
-        all
+        (self.max_abs, self.max_rel) = (max_abs.into(), max_rel.into());
     }
 
     pub fn merge(mut self, other: Self) -> Self {
@@ -91,7 +113,7 @@ impl Differences {
     }
 
     pub fn is_worse_than(&self, other: &Self) -> bool {
-        self.worst.map(|worst| worst.needs) > other.worst.map(|worst| worst.needs)
+        self.worst.map(|worst| worst.excess) > other.worst.map(|worst| worst.excess)
     }
 
     /// Over all elements, with long vectors centred so that an offset which they share does not flatter it.
@@ -106,23 +128,35 @@ impl Differences {
     }
 }
 
+pub fn is_finite(values: &[f32]) -> bool {
+    values.par_chunks(1 << 18).all(|values| values.iter().fold(true, |all, value| all & value.is_finite()))
+}
+
 /// How many elements are beyond tolerance, or not numbers.
 pub fn count_beyond(onnx: &[f32], reference: &[f32], blocks: &[Range<usize>], (rtol, atol): (f64, f64)) -> u64 {
-    let (rtol, atol) = (rtol as f32, atol as f32);
-    let is_beyond =
-        |(ours, theirs): (&f32, &f32)| u32::from(!abs_diff_eq!(ours, theirs, epsilon = atol + rtol * theirs.abs()));
     let count =
-        |block: &Range<usize>| onnx[block.clone()].iter().zip(&reference[block.clone()]).map(is_beyond).sum::<u32>();
+        |block: &Range<usize>| beyond(&onnx[block.clone()], &reference[block.clone()], rtol as f32, atol as f32);
     blocks.par_iter().map(|block| u64::from(count(block))).sum()
 }
 
+fn beyond(onnx: &[f32], reference: &[f32], rtol: f32, atol: f32) -> u32 {
+    let is_beyond = |(ours, theirs): (&f32, &f32)| !abs_diff_eq!(ours, theirs, epsilon = atol + rtol * theirs.abs());
+    onnx.iter().zip(reference).map(is_beyond).map(u32::from).sum()
+}
+
 fn moments(a: &[f32], b: &[f32]) -> [f64; 3] {
-    let (a, b) = (ndarray::aview1(a), ndarray::aview1(b));
-    if a.len() < CENTRED_FROM {
-        return [a.dot(&b), a.dot(&a), b.dot(&b)].map(f64::from);
+    let mean =
+        |values: &[f32]| if values.len() < CENTRED_FROM { 0.0 } else { aview1(values).sum() / values.len() as f32 };
+    let (means, mut sums) = ([mean(a), mean(b)], [0.0; 3]);
+    let mut centred = [[0.0; STRIP]; 2];
+    for (a, b) in a.chunks(STRIP).zip(b.chunks(STRIP)) {
+        for ((centred, values), mean) in centred.iter_mut().zip([a, b]).zip(means) {
+            centred.iter_mut().zip(values).for_each(|(centred, value)| *centred = value - mean);
+        }
+        let [a, b] = centred.each_ref().map(|centred| aview1(&centred[..a.len()]));
+        sums.iter_mut().zip([a.dot(&b), a.dot(&a), b.dot(&b)]).for_each(|(sum, part)| *sum += f64::from(part));
     }
-    let [a, b] = [a, b].map(|values| &values - values.sum() / values.len() as f32);
-    [a.dot(&b), a.dot(&a), b.dot(&b)].map(f64::from)
+    sums
 }
 
 /// The largest distance of `values` from `exact`. It is infinite if any is not a number.
@@ -161,7 +195,7 @@ mod tests {
         #[test]
         fn the_suggested_atol_is_the_least_that_passes(pairs in prop::collection::vec((-9.0..9.0_f32, 0.1..2.0_f32), 1..40)) {
             let (reference, onnx): (Vec<_>, Vec<_>) = pairs.iter().map(|(value, gap)| (*value, value + gap)).unzip();
-            let needs = whole(&onnx, &reference, (1e-3, 0.0)).worst.unwrap().needs;
+            let needs = whole(&onnx, &reference, (1e-3, 0.0)).worst.unwrap().needs();
             prop_assert_eq!(whole(&onnx, &reference, (1e-3, needs * 1.001)).failed, 0);
             prop_assert!(whole(&onnx, &reference, (1e-3, needs * 0.999)).failed > 0);
         }

@@ -196,7 +196,7 @@ impl<'a> Judge<'a> {
                 max_rel: found.max_rel,
                 rtol,
                 atol,
-                atol_needed: found.worst.map_or(0.0, |worst| worst.needs),
+                atol_needed: found.worst.map_or(0.0, |worst| worst.needs()),
                 worst: tally.worst.clone(),
                 rounding,
                 cosine,

@@ -17,7 +17,7 @@ mod score;
 mod settings;
 
 pub use cases::{Case, CaseKind, Plan};
-pub use check::{Live, Subject};
+pub use check::{Live, Prepared, Subject};
 pub use interface::Interface;
 pub use recording::Recording;
 pub use settings::{Samples, Settings, Tolerance};

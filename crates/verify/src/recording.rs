@@ -18,6 +18,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
+use crate::cases::run_all;
 use crate::frame::Frame;
 use crate::judge::{Pair, key};
 use crate::report::{Blame, Report};
@@ -79,11 +80,11 @@ impl Recording {
         };
         let mut recording = Self { header, indices: Vec::new(), singles: Vec::new(), doubles: Vec::new() };
         let mut random = ChaCha8Rng::seed_from_u64(settings.seed);
-        for mut case in live.plan.cases.clone() {
-            let single = case.run(live.reference, interface)?;
-            let double = live
-                .in_f64(&mut case)?
-                .ok_or_else(|| Error::input("a recording needs a reference that runs in f64"))?;
+        let mut cases = live.plan.cases.clone();
+        let singles = run_all(&mut cases, live.reference, interface)?;
+        let doubles =
+            live.in_f64(&mut cases)?.ok_or_else(|| Error::input("a recording needs a reference that runs in f64"))?;
+        for (case, (single, double)) in cases.into_iter().zip(singles.into_iter().zip(doubles)) {
             let mut entries = Vec::new();
             for (step, ((feed, single), (_, double))) in single.iter().zip(&double).enumerate() {
                 let frame = Frame::of(feed, interface.facts.blind_padding);

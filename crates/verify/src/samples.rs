@@ -148,7 +148,8 @@ impl Stream<'_, '_, '_> {
         let mut sides = [Vec::new(), Vec::new()];
         for mut case in plan.batches("samples", CaseKind::Text, rows, choices, plan.pads_left()) {
             case.text = Some(text.into());
-            let (expected, actual) = (self.live.run_fast(&mut case)?, self.score.run(&mut case, self.onnx));
+            let expected = self.live.run_fast(std::slice::from_mut(&mut case))?.concat();
+            let actual = self.score.run(&mut case, self.onnx);
             self.live.hold(self.score, &mut case, &expected, &actual)?;
             for (side, steps) in sides.iter_mut().zip([&expected, &actual]) {
                 side.extend(read(self.goal, interface, &case, steps, &expected).unwrap_or_default());

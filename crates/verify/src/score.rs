@@ -7,7 +7,7 @@ use crate::cases::{Step, next_tokens};
 use crate::frame::Frame;
 use crate::judge::{Judge, Key, Pair, ROUNDING_FACTOR, Thresholds, key};
 use crate::report::{CaseReport, Report};
-use crate::{Case, CaseKind, Interface, Settings, Subject, settings};
+use crate::{Case, CaseKind, Interface, Settings, Subject, compare, settings};
 
 /// A call whose output was beyond tolerance, or that went wrong in another way.
 #[derive(Clone)]
@@ -95,7 +95,7 @@ impl<'a> Score<'a> {
                 None,
                 format!("{} has the shape {:?}, not {shape:?}, with {}", name.1, array.shape(), case.name),
             );
-        } else if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+        } else if !compare::is_finite(values) {
             self.fault(case, step, Some(name.clone()), format!("{} holds NaN or infinity with {}", name.1, case.name));
         } else {
             return Some(values);

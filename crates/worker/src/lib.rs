@@ -8,14 +8,15 @@ pub mod wire;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::slice;
 
-use lockstep_checkpoint::Weights;
+use lockstep_checkpoint::{Element, Weights};
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Graph, Reference, Stage};
 
 use process::Process;
 pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
-use wire::{Call, Named};
+use wire::{Call, Float, Named};
 
 /// A model's graphs on libtorch. The process starts when it is first needed.
 pub struct Worker {
@@ -45,7 +46,7 @@ impl Worker {
         self.archive = Some(path.to_owned());
         let inputs: Vec<_> =
             self.graphs.iter().flat_map(|(_, graph)| graph.input_ports()).map(|port| port.name).collect();
-        Ok(wire::bind(&taken.into_iter().map(|(name, _)| name).collect::<Vec<_>>(), &inputs))
+        Ok(wire::bind(&taken.into_iter().flatten().map(|(name, _)| name).collect::<Vec<_>>(), &inputs))
     }
 
     fn process(&mut self) -> Result<&mut Process> {
@@ -56,7 +57,7 @@ impl Worker {
         Ok(self.process.insert(process))
     }
 
-    /// Weights that lie in a file as f32 are mapped by the worker. The others are sent.
+    /// Weights that lie in a safetensors file are mapped by the worker. The others are sent.
     fn load(&mut self) -> Result<()> {
         let names: BTreeSet<String> =
             self.graphs.iter().flat_map(|(_, graph)| graph.weights()).map(|(name, _)| name.into()).collect();
@@ -64,11 +65,11 @@ impl Worker {
         let mut mapped = Vec::new();
         for name in names {
             let tensor = weights.require(&name)?;
-            if let Some((path, offset)) = tensor.plain() {
-                mapped.push(wire::Mapped { name, path: path.to_owned(), offset, count: tensor.count() });
+            if let Some(((path, offset), float)) = tensor.place().zip(float(&tensor.element)) {
+                mapped.push(wire::Mapped { name, path: path.to_owned(), offset, count: tensor.count(), float });
             } else {
                 let values = Array::F32(ndarray::Array::from(tensor.to_vec()?).into_dyn().into_shared());
-                self.process()?.call(&Call::Keep, &[(name, values)])?;
+                self.process()?.call(&Call::Keep, &[vec![(name, values)]])?;
             }
         }
         self.process()?.call(&Call::Load { graphs, mapped }, &[])?;
@@ -76,25 +77,31 @@ impl Worker {
         Ok(())
     }
 
-    fn call(&mut self, stage: Stage, trace: bool, inputs: &Arrays) -> Result<Named> {
+    fn call(&mut self, stage: Stage, trace: bool, batches: &[Arrays]) -> Result<Vec<Named>> {
         if !self.loaded {
             self.load()?;
         }
         let graph = self.graphs.iter().find(|(own, _)| *own == stage).map(|(_, graph)| graph);
         let ports = graph.ok_or_else(|| Error::input(format!("the model has no stage {stage:?}")))?.input_ports();
-        let inputs: Named =
-            ports.into_iter().filter_map(|port| Some((port.name.clone(), inputs.get(&port.name)?.clone()))).collect();
+        let taken = |inputs: &Arrays| {
+            ports.iter().filter_map(|port| Some((port.name.clone(), inputs.get(&port.name)?.clone()))).collect()
+        };
+        let batches: Vec<Named> = batches.iter().map(taken).collect();
         let call = match self.archive.clone().filter(|_| !trace) {
             Some(path) => Call::Forward(path),
             None => Call::Run { stage, arithmetic: self.arithmetic, trace },
         };
-        self.process()?.call(&call, &inputs)
+        self.process()?.call(&call, &batches)
     }
 }
 
 impl Backend for Worker {
     fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays> {
-        Ok(self.call(stage, false, inputs)?.into_iter().collect())
+        Ok(self.call(stage, false, slice::from_ref(inputs))?.into_iter().flatten().collect())
+    }
+
+    fn run_each(&mut self, stage: Stage, batches: &[Arrays]) -> Result<Vec<Arrays>> {
+        Ok(self.call(stage, false, batches)?.into_iter().map(Arrays::from_iter).collect())
     }
 }
 
@@ -105,7 +112,7 @@ impl Reference for Worker {
     }
 
     fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<(String, Array)>> {
-        self.call(stage, true, inputs)
+        Ok(self.call(stage, true, slice::from_ref(inputs))?.concat())
     }
 
     fn describe(&self) -> String {
@@ -121,6 +128,16 @@ impl Reference for Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.rest();
+    }
+}
+
+fn float(element: &Element) -> Option<Float> {
+    match element {
+        Element::F16 => Some(Float::F16),
+        Element::Bf16 => Some(Float::Bf16),
+        Element::F32 => Some(Float::F32),
+        Element::F64 => Some(Float::F64),
+        Element::Other(_) => None,
     }
 }
 

@@ -91,9 +91,9 @@ impl Process {
         })
     }
 
-    pub fn call(&mut self, call: &Call, arrays: &[(String, lockstep_graph::Array)]) -> Result<Named> {
-        match wire::send(&mut self.requests, call, arrays).and_then(|()| wire::receive::<Reply>(&mut self.replies)) {
-            Ok((Ok(()), arrays)) => Ok(arrays),
+    pub fn call(&mut self, call: &Call, batches: &[Named]) -> Result<Vec<Named>> {
+        match wire::send(&mut self.requests, call, batches).and_then(|()| wire::receive::<Reply>(&mut self.replies)) {
+            Ok((Ok(()), batches)) => Ok(batches),
             Ok((Err(problem), _)) if matches!(call, Call::Run { .. } | Call::Load { .. } | Call::Keep) => {
                 Err(Error::environment(format!("libtorch failed: {problem}")))
             }

@@ -1,17 +1,19 @@
-//! What goes through the worker's pipes: a message, then the bytes of its arrays.
+//! What goes through the worker's pipes: a message, then the bytes of its batches of arrays.
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
 use lockstep_graph::{Arithmetic, Array, Graph, Stage};
 use ndarray::{ArcArray, IxDyn};
+use rayon::iter::{IndexedParallelIterator, ParallelIterator, repeat_n};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Both ends must be of one release, since graphs are sent as they are in memory.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub type Named = Vec<(String, Array)>;
+/// One batch's inputs or outputs.
+pub type Named<T = Array> = Vec<(String, T)>;
 pub type Reply = Result<(), String>;
 
 #[derive(Serialize, Deserialize)]
@@ -24,7 +26,7 @@ pub enum Call {
         graphs: Vec<(Stage, Graph)>,
         mapped: Vec<Mapped>,
     },
-    /// Replies with the outputs, or with `trace` with each module's.
+    /// Replies with each batch's outputs, or with `trace` with each module's.
     Run {
         stage: Stage,
         arithmetic: Arithmetic,
@@ -34,23 +36,32 @@ pub enum Call {
         archive: PathBuf,
         to: PathBuf,
     },
-    /// Replies with an empty array for each parameter of an archive's `forward`.
+    /// Replies with a placeholder for each parameter of an archive's `forward`.
     Parameters(PathBuf),
     /// Runs an archive's `forward`, and names its results like the outputs of the loaded graph.
     Forward(PathBuf),
 }
 
-/// A weight that lies in a file as f32.
+/// A weight that lies in a file.
 #[derive(Serialize, Deserialize)]
 pub struct Mapped {
     pub name: String,
     pub path: PathBuf,
     pub offset: u64,
     pub count: usize,
+    pub float: Float,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Kind {
+pub enum Float {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Kind {
     F32,
     F64,
     I64,
@@ -62,32 +73,53 @@ pub fn bind(parameters: &[String], inputs: &[String]) -> Vec<String> {
     if by_name { parameters.into() } else { inputs.iter().take(parameters.len()).cloned().collect() }
 }
 
-pub fn send(pipe: &mut impl Write, message: &impl Serialize, arrays: &[(String, Array)]) -> io::Result<()> {
-    let kind = |array: &Array| match array {
-        Array::F32(_) => Kind::F32,
-        Array::F64(_) => Kind::F64,
-        Array::I64(_) => Kind::I64,
-    };
-    let contents: Vec<_> = arrays.iter().map(|(name, array)| (name, kind(array), array.shape())).collect();
-    let header = postcard::to_stdvec(&(message, contents)).map_err(io::Error::other)?;
-    pipe.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
-    for (_, array) in arrays {
-        match array {
-            Array::F32(array) => write_elements(pipe, array)?,
-            Array::F64(array) => write_elements(pipe, array)?,
-            Array::I64(array) => write_elements(pipe, array)?,
+/// An array's kind and shape.
+pub type Described = (Kind, Vec<usize>);
+
+/// What can be sent. It arrives as an [`Array`].
+pub trait Elements {
+    fn describe(&self) -> Described;
+
+    /// In row-major order.
+    fn write(&self, pipe: &mut impl Write) -> io::Result<()>;
+}
+
+impl Elements for Array {
+    fn describe(&self) -> Described {
+        let kind = match self {
+            Self::F32(_) => Kind::F32,
+            Self::F64(_) => Kind::F64,
+            Self::I64(_) => Kind::I64,
+        };
+        (kind, self.shape().into())
+    }
+
+    fn write(&self, pipe: &mut impl Write) -> io::Result<()> {
+        match self {
+            Self::F32(array) => write_elements(pipe, array),
+            Self::F64(array) => write_elements(pipe, array),
+            Self::I64(array) => write_elements(pipe, array),
         }
     }
+}
+
+pub fn send(pipe: &mut impl Write, message: &impl Serialize, batches: &[Named<impl Elements>]) -> io::Result<()> {
+    let contents: Vec<Named<Described>> = batches
+        .iter()
+        .map(|batch| batch.iter().map(|(name, array)| (name.clone(), array.describe())).collect())
+        .collect();
+    let header = postcard::to_stdvec(&(message, contents)).map_err(io::Error::other)?;
+    pipe.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+    batches.iter().flatten().try_for_each(|(_, array)| array.write(pipe))?;
     pipe.flush()
 }
 
-pub fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<(T, Named)> {
+pub fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<(T, Vec<Named>)> {
     let (mut length, mut header) = ([0; 8], Vec::new());
     pipe.read_exact(&mut length)?;
     pipe.take(u64::from_le_bytes(length)).read_to_end(&mut header)?;
-    let (message, contents): (T, Vec<(String, Kind, Vec<usize>)>) =
-        postcard::from_bytes(&header).map_err(io::Error::other)?;
-    let array = |(name, kind, shape): (String, Kind, Vec<usize>)| {
+    let (message, contents): (T, Vec<Named<Described>>) = postcard::from_bytes(&header).map_err(io::Error::other)?;
+    let mut array = |(name, (kind, shape)): (String, Described)| {
         let array = match kind {
             Kind::F32 => Array::F32(read_elements(pipe, shape)?),
             Kind::F64 => Array::F64(read_elements(pipe, shape)?),
@@ -95,15 +127,17 @@ pub fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<(T, Name
         };
         Ok((name, array))
     };
-    Ok((message, contents.into_iter().map(array).collect::<io::Result<_>>()?))
+    let batches = contents.into_iter().map(|batch| batch.into_iter().map(&mut array).collect());
+    Ok((message, batches.collect::<io::Result<_>>()?))
 }
 
 fn write_elements<T: bytemuck::Pod>(pipe: &mut impl Write, array: &ArcArray<T, IxDyn>) -> io::Result<()> {
     pipe.write_all(bytemuck::cast_slice(array.as_standard_layout().as_slice().unwrap_or_default()))
 }
 
-fn read_elements<T: bytemuck::Pod>(pipe: &mut impl Read, shape: Vec<usize>) -> io::Result<ArcArray<T, IxDyn>> {
-    let mut elements = bytemuck::zeroed_vec(shape.iter().product());
+fn read_elements<T: bytemuck::Pod + Send>(pipe: &mut impl Read, shape: Vec<usize>) -> io::Result<ArcArray<T, IxDyn>> {
+    // The first touch of fresh memory costs more than the pipe does, so all cores share it.
+    let mut elements: Vec<T> = repeat_n(T::zeroed(), shape.iter().product()).with_min_len(1 << 20).collect();
     pipe.read_exact(bytemuck::cast_slice_mut(&mut elements))?;
     ArcArray::from_shape_vec(shape, elements).map_err(io::Error::other)
 }

@@ -77,7 +77,7 @@ impl Runner<'_> {
     fn round(&mut self) -> Result<()> {
         let export = &self.served.export;
         for batch in &self.batches {
-            let (mut chain, start) = (Chain::default(), Instant::now());
+            let (mut chain, start) = (Chain::new(export.has_encoder(), Arrays::new()), Instant::now());
             let &[rows, length] = batch[names::INPUT_IDS].shape() else { continue };
             let filled = |columns, value| Array::I64(ArcArray::from_elem(vec![rows, columns], value));
             let step = |length: usize| {
@@ -89,7 +89,7 @@ impl Runner<'_> {
                 inputs.map(|(name, columns, value)| (name.to_owned(), filled(columns, value))).into()
             };
             if export.has_encoder() {
-                chain.encode(&mut self.onnx, batch.clone())?;
+                chain.step(&mut self.onnx, batch.clone())?;
             }
             chain.step(&mut self.onnx, if export.has_encoder() { step(0) } else { batch.clone() })?;
             self.times[0].push(start.elapsed().as_secs_f64());
@@ -123,7 +123,7 @@ impl Bench {
     pub fn run(self, console: &Console) -> Result<()> {
         let texts = self.texts(console)?;
         let served = self.exports.iter().map(|path| Served::open(path)).collect::<Result<Vec<_>>>()?;
-        let runtime = engines::onnx_runtime(&self.runtime, console.shows_progress())?;
+        let runtime = engines::onnx_runtime(&self.runtime, console.shows_progress())?.loading_plainly();
         let mut runners = Vec::new();
         for served in &served {
             let (batches, start) = (self.batches(served, &texts)?, Instant::now());

@@ -94,9 +94,9 @@ fn run(backend: &mut dyn Backend, model: &Model, inputs: &Arrays) -> Arrays {
         let [heads, size] = [1, 3].map(|axis| port.ty.shape[axis].constant().unwrap() as usize);
         (port.name.clone(), Array::F32(ArcArray::zeros(vec![rows, heads, 0, size])))
     });
-    let (mut chain, mut inputs) = (Chain::new(empty.collect()), inputs.clone());
+    let (mut chain, mut inputs) = (Chain::new(model.graphs.len() > 1, empty.collect()), inputs.clone());
     if let Some(ids) = inputs.remove("decoder_input_ids") {
-        chain.encode(backend, std::mem::replace(&mut inputs, Arrays::from([(names::INPUT_IDS.into(), ids)]))).unwrap();
+        chain.step(backend, std::mem::replace(&mut inputs, Arrays::from([(names::INPUT_IDS.into(), ids)]))).unwrap();
     } else if model.task != Task::TextGenerationWithPast {
         return backend.run(Stage::Whole, &inputs).unwrap();
     }
@@ -112,7 +112,7 @@ fn run(backend: &mut dyn Backend, model: &Model, inputs: &Arrays) -> Arrays {
                     Array::I64(array.slice_axis(Axis(1), Slice::from(start..cut[1])).as_standard_layout().to_shared()),
                 )
             });
-            chain.step(backend, piece.collect()).unwrap().1[names::LOGITS].to_f32()
+            chain.step(backend, piece.collect()).unwrap()[names::LOGITS].to_f32()
         })
         .collect::<Vec<_>>();
     let logits = ndarray::concatenate(Axis(1), &steps.iter().map(|step| step.view()).collect::<Vec<_>>()).unwrap();

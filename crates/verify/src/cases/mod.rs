@@ -2,19 +2,19 @@
 
 mod plan;
 mod rows;
+mod run;
 
 use std::ops::Range;
 
-use lockstep_error::Result;
-use lockstep_graph::{Array, Arrays, Backend, Task, names};
+use lockstep_graph::{Array, Arrays, Task, names};
 use lockstep_metrics::top;
-use lockstep_session::{Chain, Feed};
 use ndarray::{ArcArray, Axis};
 use serde::{Deserialize, Serialize};
 
 use crate::Interface;
 pub use plan::Plan;
 pub(crate) use rows::Row;
+pub(crate) use run::{Step, run_all};
 
 /// What a case is there to show.
 #[derive(
@@ -87,9 +87,6 @@ pub struct Case {
     pub(crate) greedy: usize,
 }
 
-/// A call of a back end, and what it gave.
-pub(crate) type Step = (Feed, Arrays);
-
 impl Case {
     /// Rows and tokens.
     pub fn shape(&self) -> [usize; 2] {
@@ -116,25 +113,24 @@ impl Case {
                 .all(|(step, start)| step.start == start && start < step.end && step.end <= fed[0].len())
     }
 
-    pub(crate) fn run(&mut self, backend: &mut dyn Backend, interface: &Interface) -> Result<Vec<Step>> {
-        let (mut chain, mut done) = (Chain::new(interface.empty_cache(self.rows.len())), Vec::new());
-        if interface.has_encoder() {
-            done.push(chain.encode(backend, self.inputs(&self.rows, 0..self.shape()[1], interface))?);
+    /// What its call number `call` is fed beside the cache, where an encoder's is the first. Nothing after the last.
+    fn inputs_of(&self, call: usize, interface: &Interface) -> Option<Arrays> {
+        Some(match (interface.has_encoder(), call) {
+            (true, 0) => self.inputs(&self.rows, 0..self.shape()[1], interface),
+            (true, _) => self.inputs(&self.targets, self.steps.get(call - 1)?.clone(), interface),
+            (false, _) => self.inputs(&self.rows, self.steps.get(call)?.clone(), interface),
+        })
+    }
+
+    /// After its last call, adds a step with the likeliest tokens, while it is to have more.
+    fn extend_after(&mut self, call: usize, outputs: &Arrays, interface: &Interface) {
+        let is_last = call + 1 == self.steps.len() + usize::from(interface.has_encoder());
+        if let Some(end) = self.steps.last().map(|last| last.end).filter(|_| is_last && self.greedy > 0) {
+            let fed = if interface.has_encoder() { &mut self.targets } else { &mut self.rows };
+            fed.iter_mut().zip(next_tokens(outputs)).for_each(|(row, token)| row.push(token as i64));
+            self.steps.push(if interface.has_cache() { end } else { 0 }..end + 1);
+            self.greedy -= 1;
         }
-        let mut at = 0;
-        while let Some(columns) = self.steps.get(at).cloned() {
-            let fed = if interface.has_encoder() { &self.targets } else { &self.rows };
-            let step = chain.step(backend, self.inputs(fed, columns.clone(), interface))?;
-            at += 1;
-            if at == self.steps.len() && self.greedy > 0 {
-                let fed = if interface.has_encoder() { &mut self.targets } else { &mut self.rows };
-                fed.iter_mut().zip(next_tokens(&step.1)).for_each(|(row, token)| row.push(token as i64));
-                self.steps.push(if interface.has_cache() { columns.end } else { 0 }..columns.end + 1);
-                self.greedy -= 1;
-            }
-            done.push(step);
-        }
-        Ok(done)
     }
 
     fn inputs(&self, rows: &[Row], columns: Range<usize>, interface: &Interface) -> Arrays {

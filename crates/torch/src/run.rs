@@ -1,0 +1,84 @@
+//! Takes several batches through a graph side by side, node by node, so that each weight is read once for all of them.
+
+use lockstep_graph::{Arithmetic, Dtype, Graph, Id, Node, Op};
+use lockstep_worker::wire::Named;
+use tch::Tensor;
+
+use crate::interpret::{self, Batch};
+use crate::weights::Weights;
+use crate::{Result, linear};
+
+/// For each of `inputs`, the graph's outputs, or with `trace` each module's.
+pub fn run(
+    graph: &Graph,
+    weights: &Weights,
+    arithmetic: Arithmetic,
+    inputs: &[Named],
+    trace: bool,
+) -> Result<Vec<Named<Tensor>>> {
+    let wanted: Vec<_> = if trace {
+        graph.modules().collect()
+    } else {
+        graph.outputs.iter().map(|(name, id)| (name.as_str(), *id)).collect()
+    };
+    let mut last_use: Vec<_> = graph.users().iter().map(|users| users.last().copied()).collect();
+    wanted.iter().for_each(|(_, id)| last_use[*id] = None);
+
+    let mut batches = inputs.iter().map(|inputs| Batch::new(graph, inputs, arithmetic)).collect::<Result<Vec<_>>>()?;
+    let mut run = Run { graph, weights, arithmetic, count: batches.len(), values: Vec::new() };
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let values = run.node(node, &mut batches)?;
+        run.values.push(values);
+        let spent = node.operands.iter().filter(|&&operand| last_use[operand] == Some(id));
+        spent.for_each(|&operand| run.values[operand].clear());
+    }
+    let mut outputs: Vec<_> = inputs.iter().map(|_| Vec::new()).collect();
+    for (name, id) in wanted {
+        outputs.iter_mut().zip(run.value(id)?).for_each(|(outputs, value)| outputs.push((name.into(), value)));
+    }
+    Ok(outputs)
+}
+
+struct Run<'a> {
+    graph: &'a Graph,
+    weights: &'a Weights,
+    arithmetic: Arithmetic,
+    /// Of the batches.
+    count: usize,
+    /// Each node's value in each batch. A weight has none, since how much of it is needed depends on what reads it.
+    values: Vec<Vec<Tensor>>,
+}
+
+impl Run<'_> {
+    fn value(&self, id: Id) -> Result<Vec<Tensor>> {
+        let Some(weight) = self.weights.of(&self.graph.nodes[id])? else {
+            return Ok(self.values[id].iter().map(Tensor::shallow_clone).collect());
+        };
+        let floats = weight.floats(interpret::kind(Dtype::Float, self.arithmetic))?;
+        Ok((0..self.count).map(|_| floats.shallow_clone()).collect())
+    }
+
+    fn node(&self, node: &Node, batches: &mut [Batch<'_>]) -> Result<Vec<Tensor>> {
+        let stored = node.operands.iter().map(|&operand| self.weights.of(&self.graph.nodes[operand]));
+        let flat = match (&node.op, &stored.collect::<Result<Vec<_>>>()?[..]) {
+            (Op::Weight { .. }, _) => return Ok(Vec::new()),
+            (Op::Linear(layout), [None, Some(weight), bias @ ..]) if bias.iter().all(Option::is_some) => {
+                let (x, bias) = (&self.values[node.operands[0]], bias.iter().flatten().next());
+                linear::of_batches(x, weight, bias, *layout, self.arithmetic)?
+            }
+            (Op::Gather { axis: 0 }, [Some(table), None]) => {
+                let rows = |indices| table.rows_at(indices)?.floats(interpret::kind(Dtype::Float, self.arithmetic));
+                self.values[node.operands[1]].iter().map(rows).collect::<Result<_>>()?
+            }
+            _ => {
+                let operands = node.operands.iter().map(|&operand| self.value(operand)).collect::<Result<Vec<_>>>()?;
+                let alone = |(at, batch): (usize, &mut Batch<'_>)| {
+                    let own: Option<Vec<_>> = operands.iter().map(|values| values.get(at)).collect();
+                    batch.node(node, &own.ok_or("a value was freed too early")?)
+                };
+                return batches.iter_mut().enumerate().map(alone).collect();
+            }
+        };
+        flat.iter().zip(batches).map(|(flat, batch)| Ok(flat.f_reshape(batch.shape(node)?)?)).collect()
+    }
+}
