@@ -1,13 +1,11 @@
 //! The model's weights. They stay in the checkpoint as they are stored, and become floats only while an op reads them.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
-use std::path::PathBuf;
 
 use lockstep_graph::{Array, Node, Op};
 use lockstep_worker::wire::{Float, Mapped};
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
 use tch::{Device, Kind, Tensor};
 
 use crate::{Result, arrays};
@@ -17,7 +15,7 @@ pub struct Weights {
     /// Each one's bytes, and the type that they hold.
     tensors: HashMap<String, (Tensor, Kind)>,
     /// Declared last, so that they outlive the tensors that point into them.
-    files: HashMap<PathBuf, Mmap>,
+    maps: Vec<Mmap>,
 }
 
 /// A weight, or some of its rows.
@@ -43,17 +41,24 @@ impl Weights {
             Float::F32 => Kind::Float,
             Float::F64 => Kind::Double,
         };
-        let file = match self.files.entry(weight.path.clone()) {
-            Entry::Occupied(file) => file.into_mut(),
-            // SAFETY: The map is only read. Should the file shrink, this process dies, and `lockstep` says so.
-            Entry::Vacant(slot) => slot.insert(unsafe { Mmap::map(&File::open(&weight.path)?) }?),
-        };
-        let length = weight.count * kind.elt_size_in_bytes();
-        let bytes = file.get(usize::try_from(weight.offset)?..).and_then(|rest| rest.get(..length));
-        let bytes = bytes.ok_or("the checkpoint changed while it was read")?;
-        // SAFETY: The bytes are in bounds, they stay mapped while `self` lives, and no op writes to an operand.
-        let tensor = unsafe { Tensor::f_from_blob(bytes.as_ptr(), &[length as i64], &[1], Kind::Uint8, Device::Cpu) }?;
-        self.tensors.insert(weight.name.clone(), (tensor, kind));
+        let (file, length) =
+            (File::open(&weight.path)?, weight.shape.iter().product::<usize>() * kind.elt_size_in_bytes());
+        if file.metadata()?.len() < weight.offset + length as u64 {
+            return Err("the checkpoint changed while it was read".into());
+        }
+        // SAFETY: The map is only read. Should the file shrink, this process dies, and `lockstep` says so.
+        let map = unsafe { MmapOptions::new().offset(weight.offset).len(length).map(&file) }?;
+        // SAFETY: The map is kept for as long as the tensor is, and no op writes to an operand.
+        let mut bytes = unsafe { Tensor::f_from_blob(map.as_ptr(), &[length as i64], &[1], Kind::Uint8, Device::Cpu) }?;
+        if map.as_ptr().addr().is_multiple_of(kind.elt_size_in_bytes()) {
+            self.maps.push(map);
+        } else {
+            // Early safetensors files have no padding after their header. Whole rows copy much faster than bytes.
+            let rows = weight.shape.first().map_or(1, |&rows| rows as i64);
+            bytes =
+                bytes.f_reshape([rows, -1])?.f_index_select(0, &Tensor::f_arange(rows, (Kind::Int64, Device::Cpu))?)?;
+        }
+        self.tensors.insert(weight.name.clone(), (bytes, kind));
         Ok(())
     }
 
@@ -83,13 +88,6 @@ impl Stored {
 
     /// By way of f32, as in the export, so that f64 computes the same function.
     pub fn floats(&self, kind: Kind) -> Result<Tensor> {
-        // Early safetensors files have no padding after their header.
-        let aligned = if self.bytes.data_ptr().addr().is_multiple_of(self.kind.elt_size_in_bytes()) {
-            self.bytes.shallow_clone()
-        } else {
-            // Row by row, which is several times as fast as libtorch's copy of single bytes.
-            self.rows_at(&Tensor::f_arange(self.bytes.size2()?.0, (Kind::Int64, Device::Cpu))?)?.bytes
-        };
-        Ok(aligned.f_view_dtype(self.kind)?.f_to_kind(Kind::Float)?.f_to_kind(kind)?.f_reshape(&self.shape)?)
+        Ok(self.bytes.f_view_dtype(self.kind)?.f_to_kind(Kind::Float)?.f_to_kind(kind)?.f_reshape(&self.shape)?)
     }
 }

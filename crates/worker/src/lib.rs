@@ -66,7 +66,7 @@ impl Worker {
         for name in names {
             let tensor = weights.require(&name)?;
             if let Some(((path, offset), float)) = tensor.place().zip(float(&tensor.element)) {
-                mapped.push(wire::Mapped { name, path: path.to_owned(), offset, count: tensor.count(), float });
+                mapped.push(wire::Mapped { name, path: path.to_owned(), offset, shape: tensor.shape.clone(), float });
             } else {
                 let values = Array::F32(ndarray::Array::from(tensor.to_vec()?).into_dyn().into_shared());
                 self.process()?.call(&Call::Keep, &[vec![(name, values)]])?;

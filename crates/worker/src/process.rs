@@ -83,6 +83,11 @@ impl Process {
             tune_for_tensors(&mut command);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
             let (requests, replies) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+            // At the usual 64 KiB, the two processes spend longer waking each other than copying.
+            #[cfg(target_os = "linux")]
+            for pipe in [std::os::fd::AsFd::as_fd(&requests), std::os::fd::AsFd::as_fd(&replies)] {
+                rustix::pipe::fcntl_setpipe_size(pipe, 1 << 20).ok();
+            }
             io::Result::Ok(Self { child, requests, replies: BufReader::new(replies), log })
         };
         start().map_err(|cause| {

@@ -48,7 +48,7 @@ pub struct Mapped {
     pub name: String,
     pub path: PathBuf,
     pub offset: u64,
-    pub count: usize,
+    pub shape: Vec<usize>,
     pub float: Float,
 }
 

@@ -1,5 +1,8 @@
 //! Each form of checkpoint gives the same export as a tidy folder.
 
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
 use crate::support::{Sandbox, testdata};
 
 /// The weights and the graph, apart from the names that wrappers change.
@@ -143,24 +146,43 @@ fn an_unknown_sentence_module_is_refused_and_the_folders_settings_carry_over() {
 }
 
 #[test]
-fn a_matrix_of_several_bands_is_transposed_whole() {
-    let sandbox = Sandbox::with_model("variants/gpt2-untied");
-    let bytes = sandbox.read("model/model.safetensors");
-    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    let (rows, values): (_, Vec<_>) =
-        (200_003, (0..200_003 * 24).map(|at| (at % 1013) as f32 / 1013.0 - 0.5).collect());
-    let large = || {
-        safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![rows, 24], bytemuck::cast_slice(&values))
-            .unwrap()
-    };
-    let tensors = file.iter().map(|(name, tensor)| (name, if name == "lm_head.weight" { large() } else { tensor }));
-    let mut tensors: Vec<_> = tensors.filter(|(name, _)| !name.ends_with("wte.weight")).collect();
-    let halved: Vec<_> = values.iter().map(|value| value / 2.0).collect();
-    tensors.push((
-        "transformer.wte.weight",
-        safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![rows, 24], bytemuck::cast_slice(&halved))
-            .unwrap(),
-    ));
-    sandbox.write("model/model.safetensors", safetensors::serialize(tensors, None).unwrap());
-    sandbox.run(0, "convert model out --longest 8 --last-logits");
+fn a_matrix_of_several_bands_is_transposed_and_multiplied_whole() {
+    for source in ["variants/gpt2-untied", "variants/bert-fill-mask"] {
+        let sandbox = Sandbox::with_model(source);
+        sandbox.grow_vocabulary(200_003);
+        sandbox.run(0, "convert model out --longest 4 --skip padding --skip batch");
+    }
+}
+
+#[test]
+fn the_reference_reads_every_float_type_at_any_offset() {
+    type Encode = fn(f32) -> Vec<u8>;
+    let types: [(Dtype, Encode); 4] = [
+        (Dtype::F16, |value| half::f16::from_f32(value).to_le_bytes().into()),
+        (Dtype::BF16, |value| half::bf16::from_f32(value).to_le_bytes().into()),
+        (Dtype::F32, |value| value.to_le_bytes().into()),
+        (Dtype::F64, |value| f64::from(value).to_le_bytes().into()),
+    ];
+    let sandbox = Sandbox::with_model("models/gpt2");
+    let original = sandbox.read("model/model.safetensors");
+    let tensors = SafeTensors::deserialize(&original).unwrap().tensors();
+    for (dtype, encode) in types {
+        let data = |tensor: &TensorView<'_>| {
+            bytemuck::pod_collect_to_vec(tensor.data()).into_iter().flat_map(encode).collect()
+        };
+        let data: Vec<Vec<u8>> = tensors.iter().map(|(_, tensor)| data(tensor)).collect();
+        let views = tensors
+            .iter()
+            .zip(&data)
+            .map(|((name, tensor), data)| (name, TensorView::new(dtype, tensor.shape().into(), data).unwrap()));
+        let aligned = safetensors::serialize(views, None).unwrap();
+        let (header, _) = SafeTensors::read_metadata(&aligned).unwrap();
+        let shifted =
+            [&(header as u64 + 1).to_le_bytes(), &aligned[8..8 + header], b" ", &aligned[8 + header..]].concat();
+        let [first, second] = [aligned, shifted].map(|bytes| {
+            sandbox.write("model/model.safetensors", bytes);
+            sandbox.run(0, "convert model out --longest 8").stdout
+        });
+        assert_eq!(first, second, "{dtype}");
+    }
 }

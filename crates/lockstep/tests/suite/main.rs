@@ -13,6 +13,7 @@ mod matrix;
 mod ops;
 mod publishing;
 mod samples;
+mod shortcuts;
 mod spoil;
 mod stored;
 mod support;

@@ -5,11 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use lockstep_checkpoint::Checkpoint;
+use lockstep_checkpoint::{Checkpoint, Weights};
 use lockstep_graph::Model;
 use lockstep_runtimes::Runtime;
 use lockstep_session::Level;
 use lockstep_worker::{Launch, Worker};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -41,7 +43,7 @@ pub fn check_options() -> lockstep::CheckOptions {
     }
 }
 
-pub fn libtorch(model: &Model, weights: &lockstep_checkpoint::Weights) -> Worker {
+pub fn libtorch(model: &Model, weights: &Weights) -> Worker {
     lockstep_worker::reuse_processes();
     let launch = Launch::new(lockstep_worker::find_worker().unwrap(), Runtime::Libtorch.find().unwrap(), Some(1));
     Worker::new(launch, model.graphs.clone(), weights.clone())
@@ -96,6 +98,35 @@ impl Sandbox {
         let mut json = self.json(name);
         edit(&mut json);
         self.write(name, json.to_string());
+    }
+
+    /// Rewrites `model/model.safetensors` in f32. `edit` gets each one's name, shape and values.
+    pub fn edit_weights(&self, edit: impl Fn(&str, &mut Vec<usize>, &mut Vec<f32>)) {
+        let weights = Weights::open(&self.path("model/model.safetensors")).unwrap();
+        let edited = weights.iter().map(|(name, tensor)| {
+            let (mut shape, mut values) = (tensor.shape.clone(), tensor.to_vec().unwrap());
+            edit(name, &mut shape, &mut values);
+            (name, shape, values)
+        });
+        let edited: Vec<_> = edited.collect();
+        let views = edited.iter().map(|(name, shape, values)| {
+            (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+        });
+        self.write("model/model.safetensors", safetensors::serialize(views, None).unwrap());
+    }
+
+    /// Gives `model` this many tokens, and so matrices as large as a real model's.
+    pub fn grow_vocabulary(&self, tokens: usize) {
+        let old = self.json("model/config.json")["vocab_size"].as_u64().unwrap() as usize;
+        self.edit_json("model/config.json", |config| config["vocab_size"] = tokens.into());
+        self.edit_weights(|_, shape, values| {
+            if shape[0] == old {
+                *values = values.iter().cycle().take(values.len() / old * tokens).copied().collect();
+                // So that rows do not repeat.
+                values.iter_mut().enumerate().for_each(|(at, value)| *value += (at % 1013) as f32 / 1e4);
+                shape[0] = tokens;
+            }
+        });
     }
 
     /// Words are split at spaces, and `~` stands for a space inside one.

@@ -123,29 +123,11 @@ fn the_exports_tokenizer_and_labels_must_be_the_models() {
 fn rounding_passes_by_default_but_given_tolerances_are_final() {
     // Logits this large make f32's own error exceed the default tolerances.
     let sandbox = Sandbox::with_model("models/t5");
-    let bytes = sandbox.read("model/model.safetensors");
-    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    let scaled: Vec<_> = (file.iter())
-        .map(|(name, tensor)| {
-            let factor = if name == "decoder.final_layer_norm.weight" { 1e5 } else { 1.0 };
-            (
-                name,
-                tensor.shape().to_vec(),
-                bytemuck::pod_collect_to_vec::<u8, f32>(tensor.data())
-                    .iter()
-                    .map(|value| value * factor)
-                    .collect::<Vec<_>>(),
-            )
-        })
-        .collect();
-    let views = scaled.iter().map(|(name, shape, values)| {
-        (
-            name,
-            safetensors::tensor::TensorView::new(safetensors::Dtype::F32, shape.clone(), bytemuck::cast_slice(values))
-                .unwrap(),
-        )
+    sandbox.edit_weights(|name, _, values| {
+        if name == "decoder.final_layer_norm.weight" {
+            values.iter_mut().for_each(|value| *value *= 1e5);
+        }
     });
-    sandbox.write("model/model.safetensors", safetensors::serialize(views, None).unwrap());
 
     assert!(sandbox.run(0, "convert model out").stdout.contains("ok (rounding)"));
     assert!(sandbox.run(1, "verify model out --atol 1e-4").stdout.contains("this is rounding"));

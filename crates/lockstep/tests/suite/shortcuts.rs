@@ -1,0 +1,78 @@
+//! What makes a check fast changes none of its results.
+
+use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Reference, Stage, Task, names};
+use lockstep_models::Request;
+use lockstep_session::{Chain, Export};
+use ndarray::ArcArray;
+use proptest::prelude::*;
+
+use crate::support::{self, Sandbox, folders_in};
+
+fn batch(rows: usize, tokens: usize, seed: usize) -> Arrays {
+    let filled = |value: &dyn Fn(usize, usize) -> usize| {
+        Array::I64(ArcArray::from_shape_fn((rows, tokens), |(row, at)| value(row, at) as i64).into_dyn())
+    };
+    Arrays::from([
+        (names::INPUT_IDS.into(), filled(&|row, at| 5 + (seed + 7 * row + 3 * at) % 40)),
+        (names::ATTENTION_MASK.into(), filled(&|row, at| usize::from(at == 0 || at + row < tokens))),
+        (names::TOKEN_TYPE_IDS.into(), filled(&|_, _| 0)),
+        (names::POSITION_IDS.into(), filled(&|_, at| at)),
+    ])
+}
+
+proptest! {
+    #![proptest_config(support::seeded(3))]
+
+    #[test]
+    fn batches_side_by_side_give_what_each_gives_alone(shapes in prop::collection::vec((1..4_usize, 1..12_usize), 2..5)) {
+        let batches: Vec<_> = shapes.iter().enumerate().map(|(seed, &(rows, tokens))| batch(rows, tokens, seed)).collect();
+        for folder in folders_in("models") {
+            let checkpoint = support::open(&folder, None);
+            let request = Request { task: Some(Task::FeatureExtraction), ..Request::default() };
+            let model = lockstep_models::define(&checkpoint, &request).unwrap().model;
+            let mut libtorch = support::libtorch(&model, &checkpoint.weights);
+            let alone: Vec<_> = batches.iter().map(|inputs| libtorch.run(Stage::Whole, inputs).unwrap()).collect();
+            for arithmetic in [Arithmetic::Fast, Arithmetic::Single, Arithmetic::Double] {
+                libtorch.compute_in(arithmetic);
+                let together = libtorch.run_each(Stage::Whole, &batches).unwrap();
+                prop_assert_eq!(together.len(), alone.len());
+                for pair in together.iter().zip(&alone) {
+                    let [together, alone] = [pair.0, pair.1].map(|outputs| outputs[names::LAST_HIDDEN_STATE].to_f32());
+                    prop_assert_eq!(together.shape(), alone.shape());
+                    prop_assert!((&together - &alone).iter().all(|gap| gap.abs() < 1e-4), "{folder:?} in {arithmetic:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn weights_in_place_give_the_same_bits_as_a_plain_load() {
+    for (source, flags) in [("models/t5", ""), ("variants/gpt2-untied", "--task text-generation --dtype int8")] {
+        let sandbox = Sandbox::with_model(source);
+        sandbox.grow_vocabulary(5000);
+        sandbox.run(0, &format!("convert model out --no-verify {flags}"));
+        let export = Export::open(&sandbox.path("out")).unwrap();
+        assert!(export.parts.iter().all(|part| lockstep_onnx::with_weights_in_place(&part.path).is_some()));
+        let [quick, plain] = [support::onnx_runtime(), support::onnx_runtime().loading_plainly()].map(|runtime| {
+            let (mut onnx, mut chain) =
+                (export.load(&runtime).unwrap(), Chain::new(export.has_encoder(), Arrays::new()));
+            [0, 1, 2].map(|seed| chain.step(&mut onnx, batch(2, 5, seed)).unwrap())
+        });
+        assert!(quick[2].contains_key(names::LOGITS) && quick == plain, "{source}");
+    }
+}
+
+#[test]
+fn a_spoiled_weight_is_found_in_place() {
+    let sandbox = Sandbox::with_model("variants/gpt2-untied");
+    sandbox.grow_vocabulary(5000);
+    sandbox.run(0, "convert model out --longest 8");
+    let (path, mut bytes) = (sandbox.path("out/model.onnx"), sandbox.read("out/model.onnx"));
+    // The head's matrix is the last tensor.
+    let last = bytes.len() - size_of::<f32>();
+    bytes[last..].copy_from_slice(&9_f32.to_le_bytes());
+    sandbox.write("out/model.onnx", bytes);
+    assert!(lockstep_onnx::with_weights_in_place(&path).is_some());
+    assert!(sandbox.run(1, "verify model out --longest 8").stdout.contains(", 4999]"));
+}
