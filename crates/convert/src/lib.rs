@@ -29,8 +29,9 @@ pub fn write(
     // Padding would otherwise have a say in the range that activations are quantized to.
     let optimizes = options.optimize || options.precision == Precision::Int8;
     for (name, graphs) in files(model) {
-        let graphs =
-            graphs.into_iter().map(|graph| if optimizes { passes::optimize(graph) } else { Ok(graph.clone()) });
+        let graphs = graphs
+            .into_iter()
+            .map(|graph| if optimizes { passes::optimize(graph, options.precision) } else { Ok(graph.clone()) });
         let (onnx, payloads) = file::assemble(&graphs.collect::<Result<Vec<_>>>()?, options, metadata)?;
         let path = folder.join(name);
         let tensors = payloads.iter().flat_map(payload::Payload::tensors).collect();

@@ -25,7 +25,9 @@ pub struct Payload {
     pub name: String,
     /// Several are matrices, one below the other. They are never quantized by column.
     pub sources: Vec<String>,
-    /// As the graph views the stored tensor.
+    /// The axis and the start, where it is only a part of its one source.
+    pub part: Option<(usize, usize)>,
+    /// As the graph views the stored tensor, or that part.
     pub shape: Vec<usize>,
     pub transposed: bool,
     pub encoding: Encoding,
@@ -116,7 +118,7 @@ impl<'a> Job<'a> {
         let (all_rows, mut below) = (payload.shape.iter().product::<usize>() / columns, 0);
         let job = |source: &'a String| {
             let stored = weights.require(source)?;
-            let (rows, above) = (stored.count() / columns, below);
+            let (rows, above) = (if payload.part.is_some() { all_rows } else { stored.count() / columns }, below);
             below += rows;
             Ok(Self { payload, source, stored, rows, columns, above, all_rows, file, offset, scales_offset })
         };
@@ -125,9 +127,12 @@ impl<'a> Job<'a> {
 
     fn run(&self) -> Result<()> {
         let stored = self.stored;
-        if let (Some((path, offset)), lockstep_checkpoint::Element::F32, Encoding::F32, false) =
-            (stored.place(), &stored.element, self.payload.encoding, self.payload.transposed)
-        {
+        if let (Some((path, offset)), lockstep_checkpoint::Element::F32, Encoding::F32, false) = (
+            stored.place().filter(|_| self.payload.part.is_none()),
+            &stored.element,
+            self.payload.encoding,
+            self.payload.transposed,
+        ) {
             return self.copy(path, offset, 4 * stored.count() as u64);
         }
         let reader = stored.reader()?;
@@ -164,9 +169,18 @@ impl<'a> Job<'a> {
     }
 
     fn read<'b>(&self, reader: &Reader<'_>, rows: &Range<usize>, buffer: &'b mut Vec<f32>) -> Result<&'b mut [f32]> {
-        let block = sized(buffer, rows.len() * self.columns);
-        reader.read(rows.start * self.columns, block)?;
-        Ok(block)
+        let (first_row, first_column, stride) = match self.payload.part {
+            None => (0, 0, self.columns),
+            Some((0, start)) => (start, 0, self.columns),
+            Some((_, start)) => (0, start, self.stored.count() / self.rows),
+        };
+        let block = sized(buffer, rows.len() * stride);
+        reader.read((first_row + rows.start) * stride, block)?;
+        for row in (0..rows.len()).filter(|_| stride > self.columns) {
+            let from = row * stride + first_column;
+            block.copy_within(from..from + self.columns, row * self.columns);
+        }
+        Ok(&mut block[..rows.len() * self.columns])
     }
 
     /// Finds and writes each channel's scale.

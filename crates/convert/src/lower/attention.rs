@@ -33,9 +33,8 @@ impl Lowering<'_> {
 
     fn native_attention(&mut self, settings: &Attention, operands: &[Id]) -> Name {
         let mut inputs: Vec<_> = operands[..3].iter().map(|&operand| self.value(operand)).collect();
-        let lengths = shape![1, 1, self.ty(operands[0]).shape[2], self.ty(operands[1]).shape[2]];
         // Runtimes disagree on `is_causal` with a cache, and do not broadcast a mask over the queries.
-        inputs.extend(self.addend(settings, operands).map(|addend| self.expand(&addend, &lengths)));
+        inputs.extend(self.addend(settings, operands).map(|addend| self.expand(&addend, &self.square(operands))));
         self.e.with("Attention", &inputs.iter().collect::<Vec<_>>(), [Attribute::float("scale", settings.scale.0)])
     }
 
@@ -70,11 +69,18 @@ impl Lowering<'_> {
         self.reshape(x, &stacked(shape, groups), shape)
     }
 
+    /// `[1, 1, queries, keys]`
+    fn square(&self, operands: &[Id]) -> Vec<Dim> {
+        shape![1, 1, self.ty(operands[0]).shape[2], self.ty(operands[1]).shape[2]]
+    }
+
     /// The bias and the mask, as one term for the scores.
     fn addend(&mut self, settings: &Attention, operands: &[Id]) -> Option<Name> {
         let mask = self.visible(settings, operands).map(|visible| {
             let (seen, hidden) = (self.e.float(0.0), self.e.float(HIDDEN));
-            self.e.op("Where", &[&visible, &seen, &hidden])
+            let mask = self.e.op("Where", &[&visible, &seen, &hidden]);
+            // Spread over the queries once, it is added to each layer's scores in long runs.
+            self.expand(&mask, &self.square(operands))
         });
         let bias = settings.extras(operands).1.map(|&bias| self.value(bias));
         bias.into_iter().chain(mask).reduce(|bias, mask| self.e.op("Add", &[&bias, &mask]))

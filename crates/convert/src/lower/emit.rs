@@ -38,7 +38,8 @@ impl Initializers {
     /// Stores a payload once, under the name of its source if that is free.
     pub fn payload(&mut self, unnamed: Payload) -> &Payload {
         let place = *self.payload_places.entry(unnamed).or_insert_with_key(|unnamed| {
-            let mut name = format!("{}{}", unnamed.sources.join("+"), if unnamed.transposed { ".T" } else { "" });
+            let part = unnamed.part.map(|(_, start)| format!(".from_{start}")).unwrap_or_default();
+            let mut name = format!("{}{part}{}", unnamed.sources.join("+"), if unnamed.transposed { ".T" } else { "" });
             while !self.taken.insert(name.clone()) {
                 name.push('_');
             }

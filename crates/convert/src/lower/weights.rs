@@ -1,6 +1,6 @@
 //! The ops that read matrices, and the form in which each precision stores those.
 
-use lockstep_graph::{Binary, Dim, Id, Layout, Op, Reduce, shape};
+use lockstep_graph::{Binary, Dim, Id, Layout, Op, Reduce, Unary, shape};
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::Attribute;
 
@@ -11,6 +11,8 @@ use crate::payload::{Encoding, Payload};
 /// Without VNNI, x86 adds pairs of u8 × i8 products in 16 bits. Weights up to this size cannot saturate that.
 const SAFE_IN_PRODUCTS: u8 = 64;
 const FULL_RANGE: u8 = 127;
+/// No GELU, ReLU or SiLU goes further below zero.
+const DEEPEST_ACTIVATION: f64 = 0.28;
 
 /// A stored matrix, with its scales if it is quantized.
 struct Matrix {
@@ -25,7 +27,7 @@ impl Lowering<'_> {
         self.store(id, false, Encoding::F32).values
     }
 
-    /// The checkpoint's tensors that a node is: one, or matrices stacked by their rows.
+    /// The checkpoint's tensors that a node is: one, a part of one, or matrices stacked by their rows.
     pub(super) fn sources(&self, id: Id) -> Option<Vec<String>> {
         let node = &self.graph.nodes[id];
         match &node.op {
@@ -33,8 +35,18 @@ impl Lowering<'_> {
             Op::Concat { axis: 0 } if node.ty.shape.len() == 2 => {
                 Some(node.operands.iter().map(|&part| self.sources(part)).collect::<Option<Vec<_>>>()?.concat())
             }
-            _ => None,
+            _ => self.part(id).and_then(|_| self.sources(node.operands[0])),
         }
+    }
+
+    /// The axis and the start, if a node is a part of a stored matrix that is only multiplied by.
+    fn part(&self, id: Id) -> Option<(usize, usize)> {
+        let (nodes, Op::Narrow { axis, start, length }) = (&self.graph.nodes, &self.graph.nodes[id].op) else {
+            return None;
+        };
+        let is_factor = |&user: &Id| matches!(nodes[user].op, Op::Linear(_)) && nodes[user].operands[1] == id;
+        let is_stored = matches!(nodes[nodes[id].operands[0]].op, Op::Weight { .. }) && length.constant().is_some();
+        (is_stored && self.users[id].iter().all(is_factor)).then_some((*axis, start.constant()? as usize))
     }
 
     fn store(&mut self, id: Id, transposed: bool, encoding: Encoding) -> Matrix {
@@ -44,7 +56,7 @@ impl Lowering<'_> {
             return Matrix { scales: values.clone(), values, encoding: Encoding::F32 };
         };
         let shape = self.ty(id).shape.iter().map(|dim| dim.constant().unwrap_or(0) as usize).collect();
-        let unnamed = Payload { name: String::new(), sources, shape, transposed, encoding };
+        let unnamed = Payload { name: String::new(), sources, part: self.part(id), shape, transposed, encoding };
         let payload = self.e.shared.payload(unnamed);
         Matrix { values: payload.name.as_str().into(), scales: payload.scales_name().into(), encoding }
     }
@@ -105,6 +117,10 @@ impl Lowering<'_> {
         let values = if tied { self.e.transpose(&matrix.values, &[1, 0]) } else { matrix.values };
 
         let changes_width = self.ty(operands[0]).shape.last() != self.ty(id).shape.last();
+        let is_activated = matches!(
+            self.graph.nodes[operands[0]].op,
+            Op::Unary(Unary::Gelu | Unary::GeluTanh | Unary::Relu | Unary::Silu)
+        );
         let has_outliers =
             self.options.precision == Precision::Int8 && (0..self.graph.nodes.len()).any(|id| self.grows_stream(id));
         let e = &mut self.e;
@@ -123,9 +139,10 @@ impl Lowering<'_> {
                 let [coarse, fine] = [x, lost].map(|part| integer_product(e, &part, &values, &matrix.scales));
                 e.op("Add", &[&coarse, &fine])
             }
-            // A few tokens have outliers around a feed-forward block, and one range for the batch would flatten the rest.
+            // A few tokens have outliers around a feed-forward block and before the merged projections. One range for the
+            // batch would flatten the rest.
             Encoding::Int8 { .. } if narrow && changes_width => {
-                let size = largest_size(e, &x);
+                let size = if is_activated { largest_activation(e, &x) } else { largest_size(e, &x) };
                 let levelled = e.op("Div", &[&x, &size]);
                 let product = integer_product(e, &levelled, &values, &matrix.scales);
                 e.op("Mul", &[&product, &size])
@@ -191,4 +208,10 @@ fn largest_size(e: &mut Emitter<'_>, x: &Name) -> Name {
     let (highest, lowest) = (e.reduce(Reduce::Max, x, -1), e.along("ReduceMin", x, &[-1], 18));
     let (deepest, least) = (e.op("Neg", &[&lowest]), e.float(1e-12));
     e.op("Max", &[&highest, &deepest, &least])
+}
+
+/// The same for an activation's output, which spares the widest vectors one reduction.
+fn largest_activation(e: &mut Emitter<'_>, x: &Name) -> Name {
+    let highest = e.reduce(Reduce::Max, x, -1);
+    e.by("Max", &highest, DEEPEST_ACTIVATION)
 }

@@ -1,5 +1,6 @@
 //! `--optimize`: rewrites that keep a graph's signature and its answers at real tokens.
 
+mod halve;
 mod merge;
 mod pack;
 mod sink;
@@ -8,9 +9,12 @@ mod spots;
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Builder, Graph, Node, Op, Tensor};
 
-pub fn optimize(graph: &Graph) -> Result<Graph> {
+use crate::Precision;
+
+pub fn optimize(graph: &Graph, precision: Precision) -> Result<Graph> {
     let optimized = sink::compute_only_picked(graph)
         .and_then(|graph| merge::merge_projections(&graph))
+        .and_then(|graph| if precision == Precision::Fp32 { halve::halve_feed_forwards(&graph) } else { Ok(graph) })
         .and_then(|graph| pack::skip_padding(&graph));
     optimized.map_err(|problem| {
         Error::input(format!("this model cannot be optimized: {problem}")).with_hint("leave out --optimize")

@@ -3,6 +3,7 @@
 use std::process::Stdio;
 
 use lockstep_graph::{Array, Arrays, Backend, Stage, names};
+use lockstep_onnx::proto::Tensor;
 use lockstep_session::Export;
 use ndarray::arr2;
 use serde_json::Value;
@@ -56,6 +57,32 @@ fn forced_and_stop_tokens_are_honoured_and_other_settings_named() {
     assert!(outcome.stdout.starts_with('Q') && outcome.stderr.contains("num_beams = 4"), "{}", outcome.stdout);
     sandbox.edit_json("out/generation_config.json", |settings| settings["eos_token_id"] = Value::Array(vec![id]));
     assert_eq!(sandbox.run(0, "generate out --text a").stdout, "\n");
+}
+
+#[test]
+fn a_crowded_feed_forward_is_halved_and_stored_once() {
+    for (family, key, width, cut) in [
+        ("bert", "intermediate_size", 1024, Some(512)),
+        ("bert", "intermediate_size", 1536, None),
+        ("gpt2", "n_inner", 3072, Some(1536)),
+        ("llama", "intermediate_size", 4096, Some(2304)),
+        ("t5", "d_ff", 2048, Some(1280)),
+    ] {
+        let sandbox = Sandbox::with_model(&format!("models/{family}"));
+        sandbox.grow(key, width);
+        let [plain, optimized] =
+            [("plain", "--no-verify"), ("optimized", "--optimize --longest 16")].map(|(out, flags)| {
+                sandbox.run(0, &format!("convert model {out} {flags}"));
+                let parts = Export::open(&sandbox.path(out)).unwrap().parts;
+                let tensors = parts.into_iter().flat_map(|part| part.model.graph.unwrap().initializer);
+                tensors.filter(|tensor| tensor.name.contains("weight")).collect::<Vec<_>>()
+            });
+        let bytes =
+            |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.raw_data.as_ref().unwrap().len()).sum::<usize>();
+        assert_eq!(bytes(&optimized), bytes(&plain), "{family}");
+        let has_width = |width| optimized.iter().any(|tensor| tensor.dims.contains(&width));
+        assert_eq!((has_width(width as i64), cut.map(has_width)), (cut.is_none(), cut.map(|_| true)), "{family}");
+    }
 }
 
 #[test]

@@ -50,7 +50,7 @@ proptest! {
 fn weights_in_place_give_the_same_bits_as_a_plain_load() {
     for (source, flags) in [("models/t5", ""), ("variants/gpt2-untied", "--task text-generation --dtype int8")] {
         let sandbox = Sandbox::with_model(source);
-        sandbox.grow_vocabulary(5000);
+        sandbox.grow("vocab_size", 5000);
         sandbox.run(0, &format!("convert model out --no-verify {flags}"));
         let export = Export::open(&sandbox.path("out")).unwrap();
         assert!(export.parts.iter().all(|part| lockstep_onnx::with_weights_in_place(&part.path).is_some()));
@@ -66,7 +66,7 @@ fn weights_in_place_give_the_same_bits_as_a_plain_load() {
 #[test]
 fn a_spoiled_weight_is_found_in_place() {
     let sandbox = Sandbox::with_model("variants/gpt2-untied");
-    sandbox.grow_vocabulary(5000);
+    sandbox.grow("vocab_size", 5000);
     sandbox.run(0, "convert model out --longest 8");
     let (path, mut bytes) = (sandbox.path("out/model.onnx"), sandbox.read("out/model.onnx"));
     // The head's matrix is the last tensor.

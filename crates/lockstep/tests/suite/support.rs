@@ -10,6 +10,8 @@ use lockstep_graph::Model;
 use lockstep_runtimes::Runtime;
 use lockstep_session::Level;
 use lockstep_worker::{Launch, Worker};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::Value;
@@ -115,16 +117,15 @@ impl Sandbox {
         self.write("model/model.safetensors", safetensors::serialize(views, None).unwrap());
     }
 
-    /// Gives `model` this many tokens, and so matrices as large as a real model's.
-    pub fn grow_vocabulary(&self, tokens: usize) {
-        let old = self.json("model/config.json")["vocab_size"].as_u64().unwrap() as usize;
-        self.edit_json("model/config.json", |config| config["vocab_size"] = tokens.into());
+    /// Sets a size in `model`'s config, and so gives it matrices as large as a real model's. No other size may be like it.
+    pub fn grow(&self, key: &str, size: usize) {
+        let old = self.json("model/config.json")[key].as_u64().unwrap() as usize;
+        self.edit_json("model/config.json", |config| config[key] = size.into());
         self.edit_weights(|_, shape, values| {
-            if shape[0] == old {
-                *values = values.iter().cycle().take(values.len() / old * tokens).copied().collect();
-                // So that rows do not repeat.
-                values.iter_mut().enumerate().for_each(|(at, value)| *value += (at % 1013) as f32 / 1e4);
-                shape[0] = tokens;
+            if let Some(length) = shape.iter_mut().find(|length| **length == old) {
+                *length = size;
+                let mut random = ChaCha8Rng::seed_from_u64(values[0].to_bits().into());
+                *values = (0..values.len() / old * size).map(|_| random.random_range(-0.2..0.2)).collect();
             }
         });
     }
