@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -9,8 +10,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, median
+from threading import Event
 from typing import Any
 
 import psutil
@@ -32,20 +35,31 @@ def folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]))
 
 
-def measure(command: Command) -> tuple[float, float]:
-    """Seconds, and the peak MiB of the process and its children together."""
-    start, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile() as log:
-        process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
-                process.wait(0.05)
-        seconds = time.perf_counter() - start
-        if process.returncode:
-            log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read().decode()[-2000:]}")
-    return seconds, peak / MIB
+def peak_bytes(pid: int, done: Event) -> int:
+    """Of a process and its children together, files that they map included. It looks 50 times a second."""
+    peak = 0
+    while not done.is_set():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+        done.wait(0.02)
+    return peak
+
+
+def measure(command: Command, watch: bool = False) -> tuple[float, float]:
+    """Seconds, and with `watch` the peak MiB. Watching takes time from the command."""
+    start, done = time.perf_counter(), Event()
+    with ThreadPoolExecutor() as pool:
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        peak = pool.submit(peak_bytes, process.pid, done) if watch else None
+        try:
+            log = process.communicate()[1]
+            seconds = time.perf_counter() - start
+        finally:
+            done.set()
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{log.decode()[-2000:]}")
+    return seconds, peak.result() / MIB if peak else 0
 
 
 def show(label: str, ratios: list[float]) -> None:
@@ -68,9 +82,16 @@ class Bench:
         (self.work / name).mkdir()
         return self.work / name
 
-    def measure_afresh(self, command: Command) -> tuple[float, float]:
-        self.fresh("out")
-        return measure(command)
+    def take_turns(self, label: str, commands: dict[str, Command], rounds: int) -> dict[str, float]:
+        """Prints each command's median seconds, and its peak MiB in a round before those. They write to `out`."""
+        runs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+        for turn in range(rounds + 1):
+            for name, command in commands.items():
+                self.fresh("out")
+                runs[name].append(measure(command, watch=turn == 0))
+        seconds = {name: median(took for took, _ in own[1:]) for name, own in runs.items()}
+        print(label, *(f"{name} {seconds[name]:.2f} s {own[0][1]:.0f} MiB" for name, own in runs.items()), sep=" | ")
+        return seconds
 
     def texts(self, name: str, lengths: list[int]) -> Path:
         words = random.Random(0)
@@ -102,18 +123,11 @@ class Bench:
                 "checked": self.ours(model, task, out),
                 "optimum": self.optimum(model, task, out),
             }
-            # The short commands vary most, so they run before and after optimum's turn.
-            turns = ["cp", "export", "checked", "optimum", "cp", "export", "checked", "cp", "export"]
-            runs = [(key, *self.measure_afresh(commands[key])) for key in turns]
-            own = {key: [run for run in runs if run[0] == key] for key in commands}
-            row = {key: (median(run[1] for run in own[key]), max(run[2] for run in own[key])) for key in commands}
             budget = 2.5 * weights.stat().st_size / MIB + 300
-            figures = (f"{key} {seconds:.2f} s {peak:.0f} MiB" for key, (seconds, peak) in row.items())
-            print(model, *figures, f"budget {budget:.0f} MiB", sep=" | ", flush=True)
-            rows.append(row)
-        show("export, times faster than optimum", [row["optimum"][0] / row["export"][0] for row in rows])
-        show("export, times as long as cp", [row["export"][0] / row["cp"][0] for row in rows])
-        show("export and check, times faster than optimum", [row["optimum"][0] / row["checked"][0] for row in rows])
+            rows.append(self.take_turns(f"{model} (the check may take {budget:.0f} MiB)", commands, rounds=3))
+        show("export, times faster than optimum", [row["optimum"] / row["export"] for row in rows])
+        show("export, times as long as cp", [row["export"] / row["cp"] for row in rows])
+        show("export and check, times faster than optimum", [row["optimum"] / row["checked"] for row in rows])
 
     def inference(self) -> None:
         lengths = random.Random(1)
@@ -174,17 +188,19 @@ class Bench:
             peft.get_peft_model(loaded, peft.LoraConfig(target_modules="all-linear")).save_pretrained(forms / "lora")
             export = ["--no-verify", "--config", source, "--task", FEATURES]
             few, many = self.texts("few.txt", [20] * count), self.texts("many.txt", [20] * 200 * count)
+            out, checked = self.work / "out", forms / "export"
+            measure(self.ours(model, FEATURES, checked, "--no-verify"))
+            os.sync()
             commands: dict[str, Command] = {
-                "pickle": ["convert", forms / "pickle.bin", forms / "a", *export],
-                "bf16": ["convert", forms / "bf16", forms / "b", *export],
-                "LoRA": ["convert", forms / "lora", forms / "c", *export],
+                "pickle": ["convert", forms / "pickle.bin", out, *export],
+                "bf16": ["convert", forms / "bf16", out, *export],
+                "LoRA": ["convert", forms / "lora", out, *export],
                 "inspect": ["inspect", source],
-                "record": ["record", source, forms / "recording.safetensors"],
+                "record": ["record", source, out / "recording.safetensors"],
                 f"tokenize {200 * count}": ["tokenize", source, "--samples", many],
-                f"verify {count}": ["verify", source, forms / "a", "--samples", few],
+                f"verify {count}": ["verify", source, checked, "--samples", few],
             }
-            figures = {name: measure([self.lockstep, *command]) for name, command in commands.items()}
-            print(model, *(f"{name} {took:.2f} s {peak:.0f} MiB" for name, (took, peak) in figures.items()), sep=" | ")
+            self.take_turns(model, {name: [self.lockstep, *command] for name, command in commands.items()}, rounds=1)
 
 
 def main(lockstep: str, *names: str) -> None:
