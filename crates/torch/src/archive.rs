@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 
 use lockstep_graph::Graph;
-use lockstep_worker::wire::{self, Named};
+use lockstep_wire::{self as wire, Named};
 use tch::{CModule, Device, IValue, Tensor};
 
 use crate::{Result, arrays};

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use lockstep_graph::Array;
-use lockstep_worker::wire;
+use lockstep_wire as wire;
 use ndarray::{ArcArray, IxDyn};
 use tch::kind::Element;
 use tch::{Kind, Tensor};

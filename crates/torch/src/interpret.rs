@@ -1,7 +1,7 @@
 //! Computes a node as it is defined, on libtorch's own kernels: one exhaustive `match` over the ops.
 
 use lockstep_graph::{Arithmetic, Binary, Compare, Dim, Dtype, Graph, Literal, Node, Op, Reduce, Sizes, Unary};
-use lockstep_worker::wire::Named;
+use lockstep_wire::Named;
 use tch::{Device, Kind, TchError, Tensor};
 
 use crate::{Result, arrays, attention, linear};

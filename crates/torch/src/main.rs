@@ -13,7 +13,7 @@ use std::io;
 use std::process::ExitCode;
 
 use lockstep_graph::{Graph, Stage};
-use lockstep_worker::wire::{self, Call, Named, Reply};
+use lockstep_wire::{self as wire, Call, Named, Reply};
 use tch::Tensor;
 
 use archive::Archives;

@@ -1,21 +1,22 @@
-//! The model's weights. They stay in the checkpoint as they are stored, and become floats only while an op reads them.
+//! The model's weights. Where they can, they stay in the checkpoint as stored, and are widened only while an op reads them.
 
 use std::collections::HashMap;
 use std::fs::File;
 
 use lockstep_graph::{Array, Node, Op};
-use lockstep_worker::wire::{Float, Mapped};
+use lockstep_wire::{Float, Mapped};
 use memmap2::{Mmap, MmapOptions};
 use tch::{Device, Kind, Tensor};
 
-use crate::{Result, arrays};
+use crate::Result;
 
 #[derive(Default)]
 pub struct Weights {
     /// Each one's bytes, and the type that they hold.
     tensors: HashMap<String, (Tensor, Kind)>,
-    /// Declared last, so that they outlive the tensors that point into them.
+    /// What the tensors point into. Declared last, so that it outlives them.
     maps: Vec<Mmap>,
+    sent: Vec<Array>,
 }
 
 /// A weight, or some of its rows.
@@ -27,9 +28,16 @@ pub struct Stored {
 }
 
 impl Weights {
+    #[expect(unsafe_code, reason = "tch has no safe way to use an array's bytes in place")]
     pub fn keep(&mut self, name: &str, array: &Array) -> Result<()> {
-        let tensor = arrays::to_tensor(array)?;
-        self.tensors.insert(name.into(), (tensor.f_view_dtype(Kind::Uint8)?, tensor.f_kind()?));
+        let Array::F32(values) = array else { return Err(format!("the weight {name} is not of f32").into()) };
+        let values = values.as_slice().ok_or("an array is not contiguous")?;
+        self.sent.push(array.clone());
+        // SAFETY: The clone shares these elements and is kept for as long as the tensor is. No op writes to an operand.
+        let bytes = unsafe {
+            Tensor::f_from_blob(values.as_ptr().cast(), &[size_of_val(values) as i64], &[1], Kind::Uint8, Device::Cpu)
+        }?;
+        self.tensors.insert(name.into(), (bytes, Kind::Float));
         Ok(())
     }
 

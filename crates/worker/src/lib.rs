@@ -4,7 +4,6 @@
 //! `lockstep-torch` links it, and this crate is the other end of its pipes.
 
 mod process;
-pub mod wire;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,10 +12,10 @@ use std::slice;
 use lockstep_checkpoint::{Element, Weights};
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Graph, Reference, Stage};
+use lockstep_wire::{self as wire, Call, Float, Named};
 
 use process::Process;
 pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
-use wire::{Call, Float, Named};
 
 /// A model's graphs on libtorch. The process starts when it is first needed.
 pub struct Worker {

@@ -10,8 +10,7 @@ use std::sync::{Mutex, PoisonError};
 
 use lockstep_error::{Error, Result};
 use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from, tune_for_tensors};
-
-use crate::wire::{self, Call, Named, Reply};
+use lockstep_wire::{self as wire, Call, Named, Reply};
 
 /// Names the worker's executable, for programs that use Lockstep as a library.
 pub const WORKER_VARIABLE: &str = "LOCKSTEP_WORKER";
