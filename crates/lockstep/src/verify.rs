@@ -7,7 +7,7 @@ use std::thread::{self, ScopedJoinHandle};
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Backend, names};
 use lockstep_onnx::Value;
-use lockstep_session::{Export, Runtime};
+use lockstep_session::{Export, Part, Runtime};
 use lockstep_text::{Fingerprint, Tokenizer};
 use lockstep_verify::report::Report;
 use lockstep_verify::{Interface, Live, Plan, Recording, Settings, Subject};
@@ -16,6 +16,9 @@ use lockstep_worker::Worker;
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
 use crate::{CheckOptions, ExportOptions, Model, companions, engines, foreign, publish};
+
+/// So small an export loads in the time that libtorch takes to start. A larger one waits, and gets the reference's memory.
+const LOADS_EARLY_UP_TO: u64 = 128 << 20;
 
 /// Holds `export`, an ONNX file or a folder from any tool, to `model`, which may be a recording.
 ///
@@ -154,9 +157,10 @@ impl<'a> Proof<'a> {
             let prepared = scope.spawn(move || live.prepare());
             let mut export = export(report)?;
             report.notes.extend(self.interface.bind_outputs(&mut export)?);
+            let is_small = export.parts.iter().map(Part::size).sum::<u64>() <= LOADS_EARLY_UP_TO;
+            let early = is_small.then(|| export.load(&self.runtime));
             let prepared = joined(prepared)?;
-            // Only now, so that it gets the memory that the reference has let go of.
-            let mut loaded = export.load(&self.runtime);
+            let mut loaded = early.unwrap_or_else(|| export.load(&self.runtime));
             let loaded = loaded.as_mut().map(|loaded| loaded as &mut dyn Backend).map_err(|error| error.clone());
             prepared.check(&Subject { export: &export, runtime: &self.runtime }, loaded, report)
         })

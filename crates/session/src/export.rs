@@ -8,6 +8,7 @@ use lockstep_files::{folder_of, names_in};
 use lockstep_graph::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
 use lockstep_graph::{Arrays, Backend, Stage};
 use ort::session::Session;
+use rayon::prelude::*;
 
 use crate::{Part, Runtime};
 
@@ -94,7 +95,13 @@ impl Export {
 
     /// An error is ONNX Runtime's verdict on a graph.
     pub fn load(&self, runtime: &Runtime) -> Result<Loaded<'_>> {
-        Ok(Loaded { export: self, sessions: self.parts.iter().map(|part| part.load(runtime)).collect::<Result<_>>()? })
+        let load = |part: &Part| part.load(runtime);
+        let sessions: Vec<_> = if runtime.loads_quickly {
+            self.parts.par_iter().map(load).collect()
+        } else {
+            self.parts.iter().map(load).collect()
+        };
+        Ok(Loaded { export: self, sessions: sessions.into_iter().collect::<Result<_>>()? })
     }
 }
 

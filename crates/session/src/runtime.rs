@@ -45,7 +45,7 @@ pub struct Runtime {
     environment: Environment,
     pub level: Level,
     pub threads: Option<usize>,
-    /// Whether weights are mapped, and packed on all threads. The session computes the same either way.
+    /// Whether weights are mapped, and loaded on all threads. A session computes the same either way.
     pub(crate) loads_quickly: bool,
     /// The library, in words.
     pub name: String,
