@@ -77,7 +77,7 @@ impl<'a> Opened<'a> {
     }
 }
 
-/// A vocabulary has a node for each piece of each token, and nobody needs to wait while they are freed.
+/// Freeing a large vocabulary can take as long as an export, and nobody needs to wait for it.
 pub fn discard(tokenizer: Option<Tokenizer>) {
     std::thread::Builder::new().spawn(|| drop(tokenizer)).ok();
 }

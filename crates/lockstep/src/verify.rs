@@ -17,7 +17,7 @@ use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
 use crate::{CheckOptions, ExportOptions, Model, companions, engines, foreign, publish};
 
-/// So small an export loads in the time that libtorch takes to start. A larger one waits, and gets the reference's memory.
+/// So small an export loads while libtorch starts. A larger one waits, and reuses the memory that libtorch frees.
 const LOADS_EARLY_UP_TO: u64 = 128 << 20;
 
 /// Holds `export`, an ONNX file or a folder from any tool, to `model`, which may be a recording.

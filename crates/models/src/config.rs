@@ -67,7 +67,7 @@ impl<'a> Config<'a> {
         self.integer(key, 1..=MOST_LAYERS)
     }
 
-    /// If `key` is absent, the count under `other`. The export's config then states it, since not every consumer knows that.
+    /// If `key` is absent, the count under `other`. Not every consumer knows that, so an export's config states it.
     pub fn layers_or_like(&self, key: &str, other: &str) -> usize {
         if self.has(key) {
             return self.layers(key);

@@ -6,7 +6,7 @@ use tch::{Kind, TchError, Tensor};
 use crate::Result;
 use crate::weights::Stored;
 
-/// The most elements of a matrix that are floats at a time. Only a vocabulary's or a large model's has more.
+/// A matrix with more elements, such as a vocabulary's, is widened and multiplied in bands, which bounds the copies.
 const BAND: i64 = 1 << 22;
 
 /// One product for the vectors of all `batches`, so that the matrix is read once. Each result is `[vectors, outputs]`.
@@ -63,10 +63,13 @@ fn on_onednn(
     if layout == Layout::OutputsFirst {
         return x.f_mkldnn_linear(weight, bias)?.f_to_dense(Kind::Float, false);
     }
-    // The forward kernel would need a transposed copy. The one for an input's gradient multiplies by the matrix as it is.
+    // The forward kernel would need a transposed copy. The one for an input's gradient takes the matrix as it is.
     let mut shape = x.size();
-    shape.last_mut().into_iter().zip(weight.size().last()).for_each(|(width, outputs)| *width = *outputs);
+    shape.pop();
+    shape.push(weight.size2()?.1);
     let mut y = Tensor::f_mkldnn_linear_backward_input(shape, &x, weight)?.f_to_dense(Kind::Float, false)?;
-    bias.map(|bias| y.f_add_(bias)).transpose()?;
-    Ok(y)
+    match bias {
+        Some(bias) => y.f_add_(bias),
+        None => Ok(y),
+    }
 }

@@ -1,4 +1,4 @@
-//! The model's weights. Where they can, they stay in the checkpoint as stored, and are widened only while an op reads them.
+//! The model's weights: mapped from the checkpoint where they can be, and widened only while an op reads them.
 
 use std::collections::HashMap;
 use std::fs::File;

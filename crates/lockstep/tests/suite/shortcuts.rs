@@ -2,9 +2,11 @@
 
 use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Reference, Stage, Task, names};
 use lockstep_models::Request;
+use lockstep_onnx::proto::Tensor;
 use lockstep_session::{Chain, Export};
 use ndarray::ArcArray;
 use proptest::prelude::*;
+use prost::Message;
 
 use crate::support::{self, Sandbox, folders_in};
 
@@ -24,8 +26,8 @@ proptest! {
     #![proptest_config(support::seeded(3))]
 
     #[test]
-    fn batches_side_by_side_give_what_each_gives_alone(shapes in prop::collection::vec((1..4_usize, 1..12_usize), 2..5)) {
-        let batches: Vec<_> = shapes.iter().enumerate().map(|(seed, &(rows, tokens))| batch(rows, tokens, seed)).collect();
+    fn batches_give_the_same_side_by_side(shapes in prop::collection::vec((1..4_usize, 1..12_usize), 2..5)) {
+        let batches: Vec<_> = shapes.iter().zip(0..).map(|(&(rows, tokens), seed)| batch(rows, tokens, seed)).collect();
         for folder in folders_in("models") {
             let checkpoint = support::open(&folder, None);
             let request = Request { task: Some(Task::FeatureExtraction), ..Request::default() };
@@ -39,7 +41,7 @@ proptest! {
                 for pair in together.iter().zip(&alone) {
                     let [together, alone] = [pair.0, pair.1].map(|outputs| outputs[names::LAST_HIDDEN_STATE].to_f32());
                     prop_assert_eq!(together.shape(), alone.shape());
-                    prop_assert!((&together - &alone).iter().all(|gap| gap.abs() < 1e-4), "{folder:?} in {arithmetic:?}");
+                    prop_assert!((&together - &alone).iter().all(|gap| gap.abs() < 1e-4), "{folder:?} {arithmetic:?}");
                 }
             }
         }
@@ -64,7 +66,7 @@ fn weights_in_place_give_the_same_bits_as_a_plain_load() {
 }
 
 #[test]
-fn a_spoiled_weight_is_found_in_place() {
+fn a_spoiled_file_fails_in_place_too() {
     let sandbox = Sandbox::with_model("variants/gpt2-untied");
     sandbox.grow("vocab_size", 5000);
     sandbox.run(0, "convert model out --longest 8");
@@ -72,7 +74,15 @@ fn a_spoiled_weight_is_found_in_place() {
     // The head's matrix is the last tensor.
     let last = bytes.len() - size_of::<f32>();
     bytes[last..].copy_from_slice(&9_f32.to_le_bytes());
-    sandbox.write("out/model.onnx", bytes);
+    sandbox.write("out/model.onnx", &bytes);
     assert!(lockstep_onnx::with_weights_in_place(&path).is_some());
     assert!(sandbox.run(1, "verify model out --longest 8").stdout.contains(", 4999]"));
+
+    // An embedding table with more bytes than its shape needs, which no plain load accepts.
+    let rows = |count: i64| Tensor { dims: vec![count, 24], ..Tensor::default() }.encode_to_vec();
+    let at = bytes.windows(rows(5000).len()).position(|window| window == rows(5000)).unwrap();
+    bytes.splice(at..at + rows(5000).len(), rows(4999));
+    sandbox.write("out/model.onnx", bytes);
+    assert!(lockstep_onnx::with_weights_in_place(&path).is_some());
+    assert!(sandbox.run(1, "verify model out --longest 8").stdout.contains("cannot load"));
 }

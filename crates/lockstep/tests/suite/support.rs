@@ -117,7 +117,7 @@ impl Sandbox {
         self.write("model/model.safetensors", safetensors::serialize(views, None).unwrap());
     }
 
-    /// Sets a size in `model`'s config, and so gives it matrices as large as a real model's. No other size may be like it.
+    /// Gives `model` matrices as large as a real model's, by a size in its config that no other equals.
     pub fn grow(&self, key: &str, size: usize) {
         let old = self.json("model/config.json")[key].as_u64().unwrap() as usize;
         self.edit_json("model/config.json", |config| config[key] = size.into());
