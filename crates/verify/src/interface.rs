@@ -88,10 +88,6 @@ impl Interface {
         self.task == Task::Text2textGenerationWithPast
     }
 
-    pub(crate) fn has_cache(&self) -> bool {
-        self.has_encoder() || !self.caches.is_empty()
-    }
-
     pub(crate) fn empty_cache(&self, rows: usize) -> Arrays {
         self.caches
             .iter()

@@ -18,7 +18,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
-use crate::cases::run_all;
+use crate::cases::{Step, groups, run_all};
 use crate::frame::Frame;
 use crate::judge::{Pair, key};
 use crate::report::{Blame, Report};
@@ -80,49 +80,57 @@ impl Recording {
         };
         let mut recording = Self { header, indices: Vec::new(), singles: Vec::new(), doubles: Vec::new() };
         let mut random = ChaCha8Rng::seed_from_u64(settings.seed);
-        let mut cases = live.plan.cases.clone();
-        let singles = run_all(&mut cases, live.reference, interface)?;
-        let doubles =
-            live.in_f64(&mut cases)?.ok_or_else(|| Error::input("a recording needs a reference that runs in f64"))?;
-        for (case, (single, double)) in cases.into_iter().zip(singles.into_iter().zip(doubles)) {
-            let mut entries = Vec::new();
-            for (step, ((feed, single), (_, double))) in single.iter().zip(&double).enumerate() {
-                let frame = Frame::of(feed, interface.facts.blind_padding);
-                for output in interface.outputs_of(feed.stage) {
-                    let (Some(Array::F32(single)), Some(Array::F64(double))) =
-                        (single.get(&output.name), double.get(&output.name))
-                    else {
-                        continue;
-                    };
-                    let (shape, blocks) = (single.shape().to_vec(), frame.blocks(&output.axes, single.shape()));
-                    let (single, double) =
-                        (single.as_slice().unwrap_or_default(), double.as_slice().unwrap_or_default());
-                    let floor = compare::distance(single, double, &blocks);
-                    if !floor.is_finite() || u32::try_from(single.len()).is_err() {
-                        return Err(Error::input(format!(
-                            "the model's {} is not finite or too large with {}",
-                            output.name, case.name
-                        )));
-                    }
-                    let is_per_layer = names::per_layer(&output.name).is_some();
-                    let start = recording.indices.len();
-                    for at in spread_over(&blocks, KEPT[usize::from(is_per_layer)], &mut random) {
-                        recording.indices.push(at as u32);
-                        recording.singles.push(single[at]);
-                        recording.doubles.push(double[at]);
-                    }
-                    entries.push(Entry {
-                        step,
-                        output: output.name.clone(),
-                        shape,
-                        kept: start..recording.indices.len(),
-                        floor,
-                    });
-                }
+        // A group at a time, so that whole outputs do not pile up over many texts.
+        for group in groups(&mut live.plan.cases.clone()) {
+            let singles = run_all(group, live.reference, interface)?;
+            let doubles =
+                live.in_f64(group)?.ok_or_else(|| Error::input("a recording needs a reference that runs in f64"))?;
+            for (case, (single, double)) in group.iter().zip(singles.iter().zip(&doubles)) {
+                recording.add(case, single, double, &mut random)?;
             }
-            recording.header.cases.push((case, entries));
         }
         Ok(recording)
+    }
+
+    /// Keeps a sample of each output of a case, from its steps in f32 and in f64.
+    fn add(&mut self, case: &Case, single: &[Step], double: &[Step], random: &mut ChaCha8Rng) -> Result<()> {
+        let interface = &self.header.interface;
+        let mut entries = Vec::new();
+        for (step, ((feed, single), (_, double))) in single.iter().zip(double).enumerate() {
+            let frame = Frame::of(feed, interface.facts.blind_padding);
+            for output in interface.outputs_of(feed.stage) {
+                let (Some(Array::F32(single)), Some(Array::F64(double))) =
+                    (single.get(&output.name), double.get(&output.name))
+                else {
+                    continue;
+                };
+                let (shape, blocks) = (single.shape().to_vec(), frame.blocks(&output.axes, single.shape()));
+                let (single, double) = (single.as_slice().unwrap_or_default(), double.as_slice().unwrap_or_default());
+                let floor = compare::distance(single, double, &blocks);
+                if !floor.is_finite() || u32::try_from(single.len()).is_err() {
+                    return Err(Error::input(format!(
+                        "the model's {} is not finite or too large with {}",
+                        output.name, case.name
+                    )));
+                }
+                let is_per_layer = names::per_layer(&output.name).is_some();
+                let start = self.indices.len();
+                for at in spread_over(&blocks, KEPT[usize::from(is_per_layer)], random) {
+                    self.indices.push(at as u32);
+                    self.singles.push(single[at]);
+                    self.doubles.push(double[at]);
+                }
+                entries.push(Entry {
+                    step,
+                    output: output.name.clone(),
+                    shape,
+                    kept: start..self.indices.len(),
+                    floor,
+                });
+            }
+        }
+        self.header.cases.push((case.clone(), entries));
+        Ok(())
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {

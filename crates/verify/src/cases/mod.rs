@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::Interface;
 pub use plan::Plan;
 pub(crate) use rows::Row;
-pub(crate) use run::{Step, run_all};
+pub(crate) use run::{Step, groups, run_all};
 
 /// What a case is there to show.
 #[derive(
@@ -98,7 +98,7 @@ impl Case {
         let is_even = |rows: &[Row]| rows.iter().all(|row| row.is_sound(rows[0].len(), &interface.facts));
         let fed = if interface.has_encoder() { &self.targets } else { &self.rows };
         let starts =
-            [0].into_iter().chain(self.steps.iter().map(|step| if interface.has_cache() { step.end } else { 0 }));
+            [0].into_iter().chain(self.steps.iter().map(|step| if interface.task.has_cache() { step.end } else { 0 }));
         !self.steps.is_empty()
             && !self.rows.is_empty()
             && self.choices > 0
@@ -128,7 +128,7 @@ impl Case {
         if let Some(end) = self.steps.last().map(|last| last.end).filter(|_| is_last && self.greedy > 0) {
             let fed = if interface.has_encoder() { &mut self.targets } else { &mut self.rows };
             fed.iter_mut().zip(next_tokens(outputs)).for_each(|(row, token)| row.push(token as i64));
-            self.steps.push(if interface.has_cache() { end } else { 0 }..end + 1);
+            self.steps.push(if interface.task.has_cache() { end } else { 0 }..end + 1);
             self.greedy -= 1;
         }
     }

@@ -119,7 +119,8 @@ impl<'a> Plan<'a> {
             self.add("explicit positions", Positions, moved, random);
         }
         if interface.task.generates() && self.fixed[2].is_none() {
-            let prompts = if interface.has_cache() && self.allows(LeftPadding) { vec![film, soup] } else { vec![rain] };
+            let prompts =
+                if interface.task.has_cache() && self.allows(LeftPadding) { vec![film, soup] } else { vec![rain] };
             self.add("generation", Cache, prompts, random);
         }
         let longest = self.longest_row(dough, random);
@@ -272,7 +273,7 @@ impl<'a> Plan<'a> {
         }
         let length = case.targets.first().unwrap_or(&case.rows[0]).len();
         let tails: &[usize] = match case.kind {
-            _ if !interface.has_cache() || (self.fixed[2].is_some() && !interface.has_encoder()) => &[],
+            _ if !interface.task.has_cache() || (self.fixed[2].is_some() && !interface.has_encoder()) => &[],
             Cache if self.allows(Chunks) => &[4, 3],
             Cache | Longest | Holes => &[1],
             _ => &[],

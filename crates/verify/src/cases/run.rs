@@ -21,8 +21,17 @@ impl Case {
 }
 
 /// Each case's steps.
-pub fn run_all(mut cases: &mut [Case], backend: &mut dyn Backend, interface: &Interface) -> Result<Vec<Vec<Step>>> {
+pub fn run_all(cases: &mut [Case], backend: &mut dyn Backend, interface: &Interface) -> Result<Vec<Vec<Step>>> {
     let mut done = Vec::new();
+    for group in groups(cases) {
+        done.extend(side_by_side(group, backend, interface)?);
+    }
+    Ok(done)
+}
+
+/// The runs of cases that go side by side.
+pub fn groups(mut cases: &mut [Case]) -> Vec<&mut [Case]> {
+    let mut groups = Vec::new();
     while !cases.is_empty() {
         let totals = cases.iter().scan(0, |total, case| {
             *total += case.shape().iter().product::<usize>();
@@ -31,9 +40,9 @@ pub fn run_all(mut cases: &mut [Case], backend: &mut dyn Backend, interface: &In
         let count = totals.take_while(|&total| total <= MOST_TOKENS).count().max(1);
         let group;
         (group, cases) = cases.split_at_mut(count);
-        done.extend(side_by_side(group, backend, interface)?);
+        groups.push(group);
     }
-    Ok(done)
+    groups
 }
 
 /// All first calls go to the back end at once, then all second ones, and so on. Those of a round share their stage.
