@@ -118,7 +118,8 @@ impl Backend for Loaded<'_> {
     }
 }
 
-fn onnx_files(folder: &Path) -> Vec<String> {
+/// The names of those directly inside.
+pub fn onnx_files(folder: &Path) -> Vec<String> {
     names_in(folder).into_iter().filter(|name| name.to_lowercase().ends_with(".onnx")).collect()
 }
 

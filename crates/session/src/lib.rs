@@ -9,7 +9,7 @@ mod runtime;
 mod values;
 
 pub use chain::{Chain, Feed};
-pub use export::{Export, Loaded};
+pub use export::{Export, Loaded, onnx_files};
 pub use generate::{Generation, Sampling};
 pub use part::Part;
 pub use runtime::{Level, Runtime};

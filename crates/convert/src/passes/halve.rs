@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use lockstep_graph::{Builder, Graph, Id, Layout, Op, Tensor};
 
-use super::{named, redo};
+use super::{is_own_weight, named, redo};
 
 /// Floats in 4 KiB.
 const CROWDED: usize = 1024;
@@ -39,10 +39,8 @@ pub fn halve_feed_forwards(graph: &Graph) -> Result<Graph, String> {
 /// The inner width of the block that ends at `end`, if it is crowded and nothing else reads what is inside the block.
 fn crowded_width(graph: &Graph, users: &[Vec<Id>], end: Id) -> Option<usize> {
     let width_of = |id: Id| graph.nodes[id].ty.shape.last().map_or(Some(1), |width| width.constant());
-    // A weight that something else reads would have to be stored twice.
     let is_own_layer = |id: Id| {
-        let is_own = |&weight: &Id| matches!(graph.nodes[weight].op, Op::Weight { .. }) && users[weight] == [id];
-        matches!(graph.nodes[id].op, Op::Linear(_)) && is_own(&graph.nodes[id].operands[1])
+        matches!(graph.nodes[id].op, Op::Linear(_)) && is_own_weight(graph, users, graph.nodes[id].operands[1])
     };
     let inner = *graph.nodes[end].operands.first().filter(|_| is_own_layer(end))?;
     let width = Some(width_of(inner)? as usize).filter(|width| width.is_multiple_of(CROWDED))?;

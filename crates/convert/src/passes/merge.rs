@@ -4,16 +4,14 @@ use std::collections::HashMap;
 
 use lockstep_graph::{Builder, Dim, Graph, Id, Layout, Op, Tensor};
 
-use super::{named, redo};
+use super::{is_own_weight, named, redo};
 
 pub fn merge_projections(graph: &Graph) -> Result<Graph, String> {
     let users = graph.users();
-    // A weight that something else reads would have to be stored twice.
-    let is_own_weight = |&id: &Id| matches!(graph.nodes[id].op, Op::Weight { .. }) && users[id].len() == 1;
     let key = |id: Id| {
         let node = &graph.nodes[id];
         let makes_heads = node.op == Op::Linear(Layout::OutputsFirst)
-            && node.operands[1..].iter().all(is_own_weight)
+            && node.operands[1..].iter().all(|&weight| is_own_weight(graph, &users, weight))
             && matches!(users[id][..], [user] if matches!(graph.nodes[user].op, Op::SplitHeads(_)));
         makes_heads.then(|| (node.operands[0], node.operands.len()))
     };

@@ -7,7 +7,7 @@ mod sink;
 mod spots;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Builder, Graph, Node, Op, Tensor};
+use lockstep_graph::{Builder, Graph, Id, Node, Op, Tensor};
 
 use crate::Precision;
 
@@ -33,6 +33,11 @@ fn is_tokenwise(node: &Node) -> bool {
             | Op::Narrow { axis: 2, .. }
     );
     works_on_vectors && node.ty.shape.len() == 3 && node.ty.shape[2].constant().is_some()
+}
+
+/// Whether a node is a weight that only one other reads. A pass that rearranged any other would store it twice.
+fn is_own_weight(graph: &Graph, users: &[Vec<Id>], id: Id) -> bool {
+    matches!(graph.nodes[id].op, Op::Weight { .. }) && users[id].len() == 1
 }
 
 /// A node's op on other operands.

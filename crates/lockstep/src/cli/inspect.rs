@@ -32,10 +32,7 @@ impl Inspect {
         self.model.source.progress = console.shows_progress();
         let path = Path::new(&self.model.source.name);
         let is_onnx = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
-        let has_onnx = || {
-            path.join("onnx").is_dir()
-                || lockstep_files::names_in(path).iter().any(|name| name.to_lowercase().ends_with(".onnx"))
-        };
+        let has_onnx = || path.join("onnx").is_dir() || !lockstep_session::onnx_files(path).is_empty();
         let found = if is_onnx && !path.is_dir() {
             self.part(&Part::read(path)?)
         } else if Recording::is_at(path) {

@@ -147,10 +147,10 @@ fn an_unknown_sentence_module_is_refused_and_the_folders_settings_carry_over() {
 
 #[test]
 fn a_matrix_of_several_bands_is_transposed_and_multiplied_whole() {
-    for source in ["variants/gpt2-untied", "variants/bert-fill-mask"] {
+    for (source, flags) in [("variants/gpt2-untied", "--last-logits"), ("variants/bert-fill-mask", "")] {
         let sandbox = Sandbox::with_model(source);
         sandbox.grow("vocab_size", 200_003);
-        sandbox.run(0, "convert model out --longest 4 --skip padding --skip batch");
+        sandbox.run(0, &format!("convert model out --longest 8 {flags}"));
     }
 }
 
