@@ -2,7 +2,6 @@
 
 mod description;
 mod format;
-mod hub;
 mod lora;
 mod pickle;
 mod place;

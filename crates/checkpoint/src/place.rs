@@ -7,8 +7,7 @@ use std::rc::Rc;
 
 use lockstep_error::{Error, Result};
 use lockstep_files::{folder_of, names_in};
-
-use crate::hub::Repository;
+use lockstep_hub::Repository;
 
 /// Endings that show a name to be meant as a file, so that a typo in it is not sent to the Hub.
 const FILE_ENDINGS: [&str; 9] = ["bin", "ckpt", "json", "onnx", "ot", "pt", "pth", "pytorch", "safetensors"];
