@@ -1,16 +1,20 @@
 //! Reads users' folders, and their text and JSON files, the same way in every crate.
 
+mod python_json;
+
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::{Component, Path};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use lockstep_error::{Error, Result};
 use serde::de::DeserializeOwned;
 
+pub use python_json::PythonJson;
+
 /// The largest file that is read whole. The largest `tokenizer.json` in common use has about 35 MB.
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 
 /// How a file starts when Git has checked out a pointer in its place.
 pub const LFS_POINTER: &str = "version https://git-lfs";
@@ -22,17 +26,28 @@ pub fn open_text(path: &Path) -> Result<impl Read + Send + use<>> {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    if path.metadata().is_ok_and(|file| file.len() > MOST_BYTES) {
-        return Err(Error::input(format!("{} is over the limit of {} MiB", path.display(), MOST_BYTES >> 20)));
+    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
+        return Err(Error::input(format!("{} is over the limit of {} MiB", path.display(), MAX_BYTES >> 20)));
     }
     let mut text = String::new();
     open_text(path)?.read_to_string(&mut text).map_err(|cause| Error::reading(path, cause))?;
     if text.starts_with(LFS_POINTER) { Err(lfs_pointer(path)) } else { Ok(text) }
 }
 
+/// Reads a JSON file, which may have Python's `NaN` and `Infinity`: see [`PythonJson`].
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
+    parse_json(&read_text(path)?)
         .map_err(|cause| Error::input(format!("cannot read {} as JSON: {cause}", path.display())))
+}
+
+/// Parses JSON that may have Python's `NaN` and `Infinity`: see [`PythonJson`].
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    // Parsing from memory is several times faster than from a reader.
+    if text.contains("NaN") || text.contains("Infinity") {
+        serde_json::from_reader(BufReader::new(PythonJson::new(text.as_bytes())))
+    } else {
+        serde_json::from_str(text)
+    }
 }
 
 pub fn lfs_pointer(path: &Path) -> Error {
@@ -70,6 +85,12 @@ mod tests {
             std::fs::write(&file, bytes).unwrap();
             assert_eq!(read_json::<Vec<u8>>(file.path()).unwrap(), [1]);
         }
+    }
+
+    #[test]
+    fn pythons_numbers_are_read() {
+        let numbers: Vec<Option<f32>> = parse_json("[NaN, Infinity, -Infinity, 2]").unwrap();
+        assert_eq!(numbers, [None, Some(f32::INFINITY), Some(f32::NEG_INFINITY), Some(2.0)]);
     }
 
     #[test]
