@@ -6,13 +6,14 @@ use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_files::{LFS_POINTER, lfs_pointer};
+use zip::ZipArchive;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Safetensors,
     /// What `torch.save` writes, zipped or not.
     Pickle,
-    /// What only libtorch reads: `torch.jit.save`, or tch's `.ot`.
+    /// What libtorch writes: `torch.jit.save`, or tch's `.ot`.
     TorchScript,
     /// An adapter, merged into its base.
     Lora,
@@ -45,7 +46,9 @@ impl Format {
             [b'G', b'G', b'U', b'F', ..] => Err(gguf(&name)),
             [0x89, b'H', b'D', b'F', ..] => Err(foreign(&name, "a TensorFlow or Keras")),
             [b'P', b'K', 3, 4, ..] => Self::of_zip(path, &name),
+            // The length of a header under 4 GiB, and then its JSON.
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Self::Safetensors),
+            // A pickle starts with its protocol's number.
             [0x80, 2..=5, ..] => Ok(Self::Pickle),
             _ => Err(refusal_by_name(&name).unwrap_or_else(|| {
                 Error::input(format!("{} is not a safetensors, torch.save or TorchScript file", path.display()))
@@ -55,8 +58,7 @@ impl Format {
     }
 
     fn of_zip(path: &Path, name: &str) -> Result<Self> {
-        let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-        let archive = zip::ZipArchive::new(BufReader::new(file)).map_err(|cause| damaged(path, cause))?;
+        let archive = open_zip(path)?;
         let has = |entry: &str| archive.file_names().flatten().any(|name| name.ends_with(entry));
         match (has("data.pkl"), has("/constants.pkl")) {
             (true, true) => Ok(Self::TorchScript),
@@ -66,6 +68,11 @@ impl Format {
                 .with_hint("unpack it, and pass the folder")),
         }
     }
+}
+
+pub fn open_zip(path: &Path) -> Result<ZipArchive<BufReader<File>>> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    ZipArchive::new(BufReader::new(file)).map_err(|cause| damaged(path, cause))
 }
 
 pub fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {

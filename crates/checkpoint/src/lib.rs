@@ -1,24 +1,28 @@
 //! Finds a model, and reads its config and tensors lazily. It knows no architecture and links no native library.
 
+mod adapter;
 mod description;
 mod format;
-mod lora;
+mod json;
 mod pickle;
 mod place;
 mod safetensors;
 mod select;
+pub mod sentence;
+mod torchscript;
 mod weights;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use tempfile::TempDir;
 
-pub use description::{Description, Json, Module, TOKENIZER_FILES};
+pub use description::{CHAT_TEMPLATES_FOLDER, Description, TOKENIZER_FILES};
 pub use format::Format;
+pub use json::{Json, is_truthy, setting};
+pub use sentence::Module;
 pub use weights::{Element, Reader, Stored, Weights};
 
-use lora::Adapter;
+use adapter::Adapted;
 use place::Place;
 
 /// Where a model is, as a user says it.
@@ -42,69 +46,79 @@ pub struct Source {
 /// An opened model. No tensor has been read yet.
 pub struct Checkpoint {
     pub description: Description,
+    /// The tensors of a sentence-transformers module are named after its folder, as in `2_Dense/linear.weight`.
     pub weights: Weights,
     pub format: Format,
-    /// The TorchScript archive that the weights came from, if they did.
-    pub archive: Option<std::path::PathBuf>,
-    /// Holds the tensors of an archive while they are in use.
-    unpacked: Option<TempDir>,
+    /// The TorchScript archive that the trunk's weights came from, if they did.
+    pub archive: Option<PathBuf>,
+    /// Files beside the weights that may hold a head and are not read, such as SetFit's `model_head.pkl`.
+    pub unread_files: Vec<String>,
 }
 
-/// Writes the tensors of a libtorch archive (the first path) as a safetensors file (the second).
-pub type Unpack<'a> = &'a dyn Fn(&Path, &Path) -> Result<()>;
+/// The folders or repositories that a model is made from.
+struct Places {
+    model: Place,
+    /// If the model is an adapter.
+    adapted: Option<Adapted>,
+}
 
 impl Source {
     /// Reads all but the weights, which are not downloaded.
     pub fn describe(&self) -> Result<Description> {
-        let (place, base) = self.places()?;
-        Description::read(self, &place, base.as_ref())
+        Description::read(self, &self.places()?)
     }
 
-    pub fn open(&self, unpack: Unpack<'_>) -> Result<Checkpoint> {
-        let (place, base) = self.places()?;
-        let holder = base.as_ref().map_or(&place, |(_, base)| base);
+    pub fn open(&self, _unpack: &dyn Fn(&Path, &Path) -> Result<()>) -> Result<Checkpoint> {
+        let places = self.places()?;
+        let trunk_home = places.adapted.as_ref().map_or(&places.model, |adapted| &adapted.base);
         // A file that is no checkpoint is named as such before its config is missed.
-        if let Some(file) = holder.chosen_file() {
-            Format::of(&holder.fetch(file)?)?;
+        if let Some(file) = trunk_home.chosen_file() {
+            Format::of(&trunk_home.fetch(file)?)?;
         }
-        let description = Description::read(self, &place, base.as_ref())?;
-        description.refuse_quantized()?;
-        let (weights, format) = (Weights::default(), Format::Safetensors);
-        let mut checkpoint = Checkpoint { description, weights, format, archive: None, unpacked: None };
+        let mut description = Description::read(self, &places)?;
+        refuse_quantized(&description, places.adapted.as_ref())?;
+        let trunk_files = select::weight_files(&trunk_home.within(description.trunk_folder()))?;
+        if description.config_path.as_os_str().is_empty() {
+            return Err(description::no_config(trunk_home));
+        }
 
-        let files = select::weight_files(&holder.within(checkpoint.description.trunk_folder()))?;
-        if checkpoint.description.config_path.as_os_str().is_empty() {
-            return Err(description::no_config(holder));
+        let mut weights = Weights::default();
+        let mut format = Format::Safetensors;
+        let mut archive = None;
+        for file in trunk_files.values() {
+            format = weights.add_file(file, "")?;
+            archive = (format == Format::TorchScript).then(|| file.clone());
         }
-        for file in files {
-            checkpoint.format = checkpoint.add(&file, "", unpack)?;
+        if let Some(adapted) = &places.adapted {
+            adapted.merge(&mut weights, &description.config)?;
+            format = Format::Lora;
+            // Its forward would run without the adapter.
+            archive = None;
         }
-        for module in checkpoint.description.modules.clone().iter().filter(|module| module.kind == "Dense") {
-            for file in select::weight_files(&place.within(&module.path))? {
-                checkpoint.add(&file, &format!("{}/", module.path), unpack)?;
+
+        let mut unread_files = select::unread_files(&places.model, &trunk_files);
+        for module in description.modules.iter().skip(1).filter(|module| !module.path.is_empty()) {
+            let folder = places.model.within(&module.path);
+            let prefix = format!("{}/", module.path);
+            if !module.has_known_weights() {
+                unread_files.extend(select::candidates(&folder).iter().map(|name| format!("{prefix}{name}")));
+                continue;
+            }
+            for (name, file) in select::weight_files(&folder)? {
+                weights.add_file(&file, &prefix)?;
+                description.module_files.insert(format!("{prefix}{name}"), file);
             }
         }
-        if let Some((adapter, _)) = &base {
-            adapter.merge(&place, &mut checkpoint.weights)?;
-            checkpoint.format = Format::Lora;
-        }
-        Ok(checkpoint)
+        Ok(Checkpoint { description, weights, format, archive, unread_files })
     }
 
-    /// Where the model is, and if it is an adapter, where its base is.
-    fn places(&self) -> Result<(Place, Option<(Adapter, Place)>)> {
-        let place = select::descend(Place::find(&self.model, self.revision.as_deref(), self.progress)?)?;
-        let Some(adapter) = Adapter::find(&place)? else {
-            return match self.base {
-                Some(_) => Err(Error::input(format!("--base is for adapters, and {place} has no adapter_config.json"))),
-                None => Ok((place, None)),
-            };
-        };
-        let base = match &self.base {
-            Some(base) => Place::find(base, None, self.progress)?,
-            None => adapter.base(self.progress)?,
-        };
-        Ok((place, Some((adapter, base))))
+    fn places(&self) -> Result<Places> {
+        let model = select::descend(Place::find(&self.model, self.revision.as_deref(), self.progress)?)?;
+        let adapted = Adapted::find(&model, self)?;
+        if adapted.is_none() && self.base.is_some() {
+            return Err(Error::input(format!("--base is for adapters, and {model} has no adapter_config.json")));
+        }
+        Ok(Places { model, adapted })
     }
 }
 
@@ -113,19 +127,14 @@ pub fn holds_weights(folder: &Path) -> bool {
     !select::candidates(&Place::on_disk(folder)).is_empty()
 }
 
-impl Checkpoint {
-    fn add(&mut self, file: &Path, prefix: &str, unpack: Unpack<'_>) -> Result<Format> {
-        let format = Format::of(file)?;
-        let tensors = if format == Format::TorchScript {
-            let folder = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
-            let unpacked = self.unpacked.insert(folder).path().join("archive.safetensors");
-            unpack(file, &unpacked)?;
-            self.archive = Some(file.to_owned());
-            Weights::open(&unpacked)?
-        } else {
-            Weights::open(file)?
-        };
-        self.weights.extend(prefix, tensors, file)?;
-        Ok(format)
-    }
+fn refuse_quantized(description: &Description, adapted: Option<&Adapted>) -> Result<()> {
+    let Some(method) = description.quantization() else { return Ok(()) };
+    Err(match adapted {
+        Some(Adapted { base, .. }) => Error::input(format!("the adapter's base, {base}, is quantized ({method})"))
+            .with_hint("pass --base with the model that it was quantized from"),
+        None => {
+            Error::input(format!("{} describes a quantized checkpoint ({method})", description.config_path.display()))
+                .with_hint("convert the original weights, with --dtype int8 for a small export")
+        }
+    })
 }

@@ -19,12 +19,13 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
             DType::F64 => Element::F64,
             other => Element::Other(format!("{other:?}").to_lowercase()),
         };
-        (name, Stored { shape: tensor.shape().into(), element, data: Data::Pickle(path.into(), tensor) })
+        (name, Stored { shape: tensor.shape().into(), element, data: Data::Pickle { path: path.into(), tensor } })
     });
     Ok(tensors.collect())
 }
 
-fn explain(path: &Path, cause: &str) -> Error {
+/// Turns a reader's complaint into what the user can do about it.
+pub fn explain(path: &Path, cause: &str) -> Error {
     let mentions = |words: &[&str]| words.iter().any(|word| cause.to_lowercase().contains(word));
     let refusal = |what| Error::input(format!("{} holds {what}, which cannot be read", path.display()));
     if mentions(&["qtensor", "quantized", "qint"]) {

@@ -22,8 +22,11 @@ pub struct Place {
 #[derive(Clone)]
 enum Root {
     Folder(PathBuf),
-    /// With a subfolder, which is empty or ends in a slash.
-    Hub(Rc<Repository>, String),
+    /// `subfolder` is empty or ends in a slash.
+    Hub {
+        repository: Rc<Repository>,
+        subfolder: String,
+    },
 }
 
 impl Place {
@@ -35,7 +38,10 @@ impl Place {
                 return Err(Error::input(format!("there is no file or folder {name:?}")));
             }
             let repository = Repository::open(name, revision, progress).map_err(Error::while_fetching)?;
-            return Ok(Self { root: Root::Hub(Rc::new(repository), String::new()), chosen: None });
+            return Ok(Self {
+                root: Root::Hub { repository: Rc::new(repository), subfolder: String::new() },
+                chosen: None,
+            });
         }
         if revision.is_some() {
             return Err(Error::input(format!("--revision is for Hub models, and {name} is on this disk")));
@@ -57,18 +63,24 @@ impl Place {
         self.chosen.as_deref()
     }
 
+    pub fn without_chosen_file(&self) -> Self {
+        Self { root: self.root.clone(), chosen: None }
+    }
+
     pub fn folder(&self) -> Option<&Path> {
         match &self.root {
             Root::Folder(folder) => Some(folder),
-            Root::Hub(..) => None,
+            Root::Hub { .. } => None,
         }
     }
 
-    pub fn within(&self, subfolder: &str) -> Self {
+    pub fn within(&self, name: &str) -> Self {
         let root = match &self.root {
-            _ if subfolder.is_empty() => return self.clone(),
-            Root::Folder(folder) => Root::Folder(folder.join(subfolder)),
-            Root::Hub(repository, above) => Root::Hub(repository.clone(), format!("{above}{subfolder}/")),
+            _ if name.is_empty() => return self.clone(),
+            Root::Folder(folder) => Root::Folder(folder.join(name)),
+            Root::Hub { repository, subfolder } => {
+                Root::Hub { repository: repository.clone(), subfolder: format!("{subfolder}{name}/") }
+            }
         };
         Self { root, chosen: None }
     }
@@ -76,7 +88,7 @@ impl Place {
     pub fn has(&self, name: &str) -> bool {
         match &self.root {
             Root::Folder(folder) => folder.join(name).is_file(),
-            Root::Hub(repository, above) => repository.files.contains(&format!("{above}{name}")),
+            Root::Hub { repository, subfolder } => repository.files.contains(&format!("{subfolder}{name}")),
         }
     }
 
@@ -84,8 +96,8 @@ impl Place {
     pub fn names(&self) -> BTreeSet<String> {
         match &self.root {
             Root::Folder(folder) => names_in(folder),
-            Root::Hub(repository, above) => {
-                let below = repository.files.iter().filter_map(|file| file.strip_prefix(above));
+            Root::Hub { repository, subfolder } => {
+                let below = repository.files.iter().filter_map(|file| file.strip_prefix(subfolder));
                 below.filter(|name| !name.contains('/')).map(String::from).collect()
             }
         }
@@ -95,7 +107,9 @@ impl Place {
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
         match &self.root {
             Root::Folder(folder) => Ok(folder.join(name)),
-            Root::Hub(repository, above) => repository.fetch(&format!("{above}{name}")).map_err(Error::while_fetching),
+            Root::Hub { repository, subfolder } => {
+                repository.fetch(&format!("{subfolder}{name}")).map_err(Error::while_fetching)
+            }
         }
     }
 
@@ -105,7 +119,7 @@ impl Place {
 
     /// Whether files may be missing only because the Hub could not be asked.
     pub fn is_offline_copy(&self) -> bool {
-        matches!(&self.root, Root::Hub(repository, _) if repository.is_offline())
+        matches!(&self.root, Root::Hub { repository, .. } if repository.is_offline())
     }
 }
 
@@ -113,7 +127,9 @@ impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.root {
             Root::Folder(folder) => folder.display().fmt(f),
-            Root::Hub(repository, above) => f.write_str(format!("{}/{above}", repository.id).trim_end_matches('/')),
+            Root::Hub { repository, subfolder } => {
+                f.write_str(format!("{}/{subfolder}", repository.id).trim_end_matches('/'))
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::format::damaged;
 use crate::weights::{Data, Element, Stored};
 
 /// The format's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let unreadable = |cause| Error::reading(path, cause);
@@ -22,8 +22,8 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let mut length = [0; 8];
     file.read_exact(&mut length).map_err(unreadable)?;
     let length = u64::from_le_bytes(length);
-    if length > MOST_HEADER_BYTES.min(size) {
-        return Err(damaged(path, format!("its header claims {length} bytes, of at most {MOST_HEADER_BYTES}")));
+    if length > MAX_HEADER_BYTES.min(size) {
+        return Err(damaged(path, format!("its header claims {length} bytes, of at most {MAX_HEADER_BYTES}")));
     }
     let mut header = Vec::new();
     file.take(length).read_to_end(&mut header).map_err(unreadable)?;

@@ -18,9 +18,16 @@ const ENDINGS: [&str; 7] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".py
 /// Parts of the names of what trainers save beside the weights.
 const TRAINING_STATE: [&str; 7] =
     ["training_args", "optimizer", "optim_states", "scheduler", "rng_state", "random_states", "scaler"];
+/// Endings of heads that were not trained with PyTorch, such as scikit-learn's.
+const OTHER_HEAD_ENDINGS: [&str; 6] = [".pkl", ".pickle", ".joblib", ".skops", ".npy", ".npz"];
+/// Parts of the names that heads are saved under.
+const HEAD_WORDS: [&str; 8] = ["head", "linear", "dense", "classifier", "pooler", "proj", "crf", "regressor"];
+/// How the names start under which libraries save the whole model, or an adapter, in another format or in shards.
+const WHOLE_MODELS: [&str; 7] =
+    ["model", "pytorch_model", "rust_model", "openvino_", "consolidated", "adapter_model", "ggml"];
 
-/// The weights file of a place, or all its shards.
-pub fn weight_files(place: &Place) -> Result<Vec<PathBuf>> {
+/// The weights file of a place, or all its shards, by name.
+pub fn weight_files(place: &Place) -> Result<BTreeMap<String, PathBuf>> {
     let name = match place.chosen_file() {
         Some(name) => name.to_owned(),
         None => match &candidates(place)[..] {
@@ -30,7 +37,8 @@ pub fn weight_files(place: &Place) -> Result<Vec<PathBuf>> {
         },
     };
     if !name.ends_with(".index.json") {
-        return Ok(vec![place.fetch(&name)?]);
+        let file = place.fetch(&name)?;
+        return Ok(BTreeMap::from([(name, file)]));
     }
 
     #[derive(Deserialize)]
@@ -46,7 +54,21 @@ pub fn weight_files(place: &Place) -> Result<Vec<PathBuf>> {
                 .with_hint("copy or download the checkpoint again"));
         }
     }
-    shards.iter().map(|shard| place.fetch(shard)).collect()
+    shards.into_iter().map(|shard| place.fetch(&shard).map(|file| (shard, file))).collect()
+}
+
+/// The files of a place, apart from those that were `read`, whose names suggest a head.
+pub fn unread_files(place: &Place, read: &BTreeMap<String, PathBuf>) -> Vec<String> {
+    let may_hold_head = |name: &String| {
+        let lowercase = name.to_lowercase();
+        let holds_tensors = ENDINGS.iter().chain(&OTHER_HEAD_ENDINGS).any(|ending| lowercase.ends_with(ending));
+        let is_named_as_head = HEAD_WORDS.iter().any(|word| lowercase.contains(word));
+        // Beside a file that the user picked, the others are most often the run's other checkpoints.
+        let is_other_checkpoint =
+            place.chosen_file().is_some() || WHOLE_MODELS.iter().any(|start| lowercase.starts_with(start));
+        holds_tensors && is_model_file(place, name) && (is_named_as_head || !is_other_checkpoint)
+    };
+    place.names().into_iter().filter(|name| !read.contains_key(name) && may_hold_head(name)).collect()
 }
 
 /// For a training run's folder that has no weights itself, the checkpoint inside it.
@@ -68,20 +90,32 @@ pub fn descend(place: Place) -> Result<Place> {
     }
 }
 
+/// The names of the files that could be the weights.
 pub fn candidates(place: &Place) -> Vec<String> {
-    if let Some(name) = CONVENTIONAL.iter().find(|name| place.has(name)) {
-        return vec![name.to_string()];
+    if let Some(name) = conventional_weights(place) {
+        return vec![name.into()];
     }
     let names = place.names();
     let indexes: Vec<_> = names.iter().filter(|name| name.ends_with(".index.json")).cloned().collect();
+    if !indexes.is_empty() {
+        return indexes;
+    }
     let holds_weights = |name: &String| {
+        let by_ending = ENDINGS.iter().any(|ending| name.ends_with(ending));
         let by_content = || place.folder().is_some_and(|folder| Format::of(&folder.join(name)).is_ok());
-        place.has(name)
-            && !TRAINING_STATE.iter().any(|part| name.contains(part))
-            && refusal_by_name(name).is_none()
-            && (ENDINGS.iter().any(|ending| name.ends_with(ending)) || by_content())
+        is_model_file(place, name) && (by_ending || by_content())
     };
-    if indexes.is_empty() { names.into_iter().filter(holds_weights).collect() } else { indexes }
+    names.into_iter().filter(holds_weights).collect()
+}
+
+/// The file that transformers would load.
+pub fn conventional_weights(place: &Place) -> Option<&'static str> {
+    CONVENTIONAL.into_iter().find(|name| place.has(name))
+}
+
+/// False for a folder, a trainer's state, and a format that is not read.
+fn is_model_file(place: &Place, name: &str) -> bool {
+    place.has(name) && !TRAINING_STATE.iter().any(|part| name.contains(part)) && refusal_by_name(name).is_none()
 }
 
 fn nothing_found(place: &Place) -> Error {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
@@ -10,9 +11,9 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use lockstep_error::{Error, Result};
 
+use crate::adapter::{Update, UpdateReader};
 use crate::format::damaged;
-use crate::lora::{Update, UpdateReader};
-use crate::{Format, pickle, safetensors};
+use crate::{Format, pickle, safetensors, torchscript};
 
 #[derive(Clone, Default)]
 pub struct Weights(pub(crate) BTreeMap<String, Stored>);
@@ -35,43 +36,69 @@ pub enum Element {
     Other(String),
 }
 
+/// Where a tensor's elements come from.
 #[derive(Clone)]
 pub(crate) enum Data {
+    /// They lie side by side in a file.
     File {
         path: Arc<Path>,
         offset: u64,
     },
-    Pickle(Arc<Path>, pytorch_reader::Tensor),
-    /// What an adapter made of a tensor, or put in its place.
-    Adapted(Arc<(Stored, Option<Update>)>),
+    Pickle {
+        path: Arc<Path>,
+        tensor: pytorch_reader::Tensor,
+    },
+    /// They are strided or compressed in a TorchScript archive.
+    Archived(Arc<torchscript::View>),
+    /// An adapter updated `base`, or with no update put it in the place of the model's own.
+    Adapted {
+        base: Arc<Stored>,
+        update: Option<Arc<Update>>,
+        tie: Tie,
+    },
 }
 
-/// Reads parts of one tensor, from any thread. For a pickle it holds the whole tensor.
-pub struct Reader<'w>(Open<'w>);
+/// Whether an adapter's change to a tensor also holds for a module that shares the tensor, such as a tied head.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tie {
+    Kept,
+    Broken,
+}
 
-enum Open<'w> {
-    File(&'w Element, &'w Path, u64),
-    Memory(&'w Element, Vec<u8>),
-    Adapted(Box<Reader<'w>>, Option<UpdateReader>),
+/// Reads parts of one tensor, from any thread. Unless the elements lie side by side in a file, it holds them all.
+pub struct Reader<'w>(OpenData<'w>);
+
+enum OpenData<'w> {
+    File { element: &'w Element, path: &'w Path, offset: u64 },
+    Memory { element: &'w Element, bytes: Vec<u8> },
+    Updated { base: Box<Reader<'w>>, update: UpdateReader<'w> },
 }
 
 /// Elements that are compared at a time.
 const BLOCK: usize = 1 << 16;
 
 impl Weights {
-    /// Opens one safetensors or `torch.save` file.
+    /// Opens one safetensors, `torch.save` or TorchScript file.
     pub fn open(path: &Path) -> Result<Self> {
-        let list = if Format::of(path)? == Format::Safetensors { safetensors::list } else { pickle::list };
-        Ok(Self(list(path)?.into_iter().collect()))
+        let mut weights = Self::default();
+        weights.add_file(path, "")?;
+        Ok(weights)
     }
 
-    pub(crate) fn extend(&mut self, prefix: &str, more: Self, file: &Path) -> Result<()> {
-        for (name, tensor) in more.0 {
+    /// Adds a file's tensors, with `prefix` before their names.
+    pub(crate) fn add_file(&mut self, path: &Path, prefix: &str) -> Result<Format> {
+        let format = Format::of(path)?;
+        let tensors = match format {
+            Format::Pickle => pickle::list(path)?,
+            Format::TorchScript => torchscript::list(path)?,
+            Format::Safetensors | Format::Lora => safetensors::list(path)?,
+        };
+        for (name, tensor) in tensors {
             if self.0.insert(format!("{prefix}{name}"), tensor).is_some() {
-                return Err(Error::input(format!("{name} is in {} and in another shard too", file.display())));
+                return Err(Error::input(format!("{name} is in {} and in another shard too", path.display())));
             }
         }
-        Ok(())
+        Ok(format)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Stored)> {
@@ -102,17 +129,33 @@ impl Stored {
 
     /// Whether a LoRA adapter changed or replaced it.
     pub fn is_adapted(&self) -> bool {
-        matches!(self.data, Data::Adapted(_))
+        matches!(self.data, Data::Adapted { .. })
+    }
+
+    /// Whether an adapter changed it for its own module alone, so that a head that is tied to it kept the old values.
+    pub fn is_untied_by_adapter(&self) -> bool {
+        match &self.data {
+            Data::Adapted { base, tie, .. } => *tie == Tie::Broken || base.is_untied_by_adapter(),
+            _ => false,
+        }
+    }
+
+    pub(crate) fn adapted(&self, update: Option<Update>, tie: Tie) -> Self {
+        let data = Data::Adapted { base: Arc::new(self.clone()), update: update.map(Arc::new), tie };
+        Self { shape: self.shape.clone(), element: self.element.clone(), data }
     }
 
     pub fn reader(&self) -> Result<Reader<'_>> {
+        let element = &self.element;
         Ok(Reader(match &self.data {
-            Data::File { path, offset } => Open::File(&self.element, path, *offset),
-            Data::Pickle(path, tensor) => {
-                Open::Memory(&self.element, tensor.read().map_err(|cause| damaged(path, cause))?)
+            Data::File { path, offset } => OpenData::File { element, path, offset: *offset },
+            Data::Pickle { path, tensor } => {
+                OpenData::Memory { element, bytes: tensor.read().map_err(|cause| damaged(path, cause))? }
             }
-            Data::Adapted(parts) => {
-                Open::Adapted(Box::new(parts.0.reader()?), parts.1.as_ref().map(Update::reader).transpose()?)
+            Data::Archived(view) => OpenData::Memory { element, bytes: view.read()? },
+            Data::Adapted { base, update: None, .. } => return base.reader(),
+            Data::Adapted { base, update: Some(update), .. } => {
+                OpenData::Updated { base: Box::new(base.reader()?), update: update.reader()? }
             }
         }))
     }
@@ -130,8 +173,9 @@ impl Stored {
 
     /// Hashing one tensor after the other keeps only one of a pickle's in memory.
     fn digest(&self) -> Result<u64> {
-        use std::hash::{DefaultHasher, Hasher};
-        let (reader, mut block, mut hasher) = (self.reader()?, vec![0.0; BLOCK], DefaultHasher::new());
+        let reader = self.reader()?;
+        let mut block = vec![0.0; BLOCK];
+        let mut hasher = DefaultHasher::new();
         for first in (0..self.count()).step_by(BLOCK) {
             let block = &mut block[..BLOCK.min(self.count() - first)];
             reader.read(first, block)?;
@@ -145,7 +189,7 @@ impl Reader<'_> {
     /// Fills `values` with the elements from `first` on.
     pub fn read(&self, first: usize, values: &mut [f32]) -> Result<()> {
         match &self.0 {
-            Open::File(element, path, offset) => element.decode(values, |size, bytes| {
+            OpenData::File { element, path, offset } => element.decode(values, |size, bytes| {
                 // A handle of its own lets each thread seek.
                 let mut read = || {
                     let mut file = File::open(path)?;
@@ -154,14 +198,14 @@ impl Reader<'_> {
                 };
                 read().map_err(|cause| Error::reading(path, cause))
             }),
-            Open::Memory(element, all) => element.decode(values, |size, bytes| {
-                let mut rest = all.get(first * size..).unwrap_or_default();
-                rest.read_exact(bytes).map_err(|_| Error::input("a tensor has fewer elements than its shape needs"))
-            }),
-            Open::Adapted(base, update) => {
-                base.read(first, values)?;
-                update.iter().for_each(|update| update.add(first, values));
+            OpenData::Memory { element, bytes: all } => element.decode(values, |size, bytes| {
+                let part = all.get(first * size..first * size + bytes.len());
+                bytes.copy_from_slice(part.ok_or_else(|| Error::input("a tensor has fewer elements than its shape"))?);
                 Ok(())
+            }),
+            OpenData::Updated { base, update } => {
+                base.read(first, values)?;
+                update.apply(first, values)
             }
         }
     }
@@ -178,6 +222,20 @@ impl Element {
         }
     }
 
+    /// In bytes, for the types that can be read.
+    pub(crate) fn size(&self) -> Option<usize> {
+        match self {
+            Self::F16 | Self::Bf16 => Some(2),
+            Self::F32 => Some(4),
+            Self::F64 => Some(8),
+            Self::Other(_) => None,
+        }
+    }
+
+    pub(crate) fn no_weight(&self) -> Error {
+        Error::input(format!("a tensor of {} cannot be a weight", self.name()))
+    }
+
     /// `fill` gets the size of an element, and a buffer for the stored bytes.
     fn decode(&self, values: &mut [f32], fill: impl FnOnce(usize, &mut [u8]) -> Result<()>) -> Result<()> {
         fn stored<T: bytemuck::Pod>(count: usize, fill: impl FnOnce(usize, &mut [u8]) -> Result<()>) -> Result<Vec<T>> {
@@ -191,9 +249,11 @@ impl Element {
             Self::Bf16 => stored::<bf16>(values.len(), fill)?.convert_to_f32_slice(values),
             Self::F64 => {
                 let wide = stored::<f64>(values.len(), fill)?;
-                values.iter_mut().zip(wide).for_each(|(value, wide)| *value = wide as f32);
+                for (value, wide) in values.iter_mut().zip(wide) {
+                    *value = wide as f32;
+                }
             }
-            Self::Other(name) => return Err(Error::input(format!("a tensor of {name} cannot be a weight"))),
+            Self::Other(_) => return Err(self.no_weight()),
         }
         Ok(())
     }
