@@ -34,12 +34,18 @@ pub(crate) fn map(path: &Path) -> Result<Bytes> {
 
 fn check_external_data(model: &Model, path: &Path) -> Result<()> {
     let mut ends = BTreeMap::<&str, u64>::new();
-    for tensor in model.graph.iter().flat_map(|graph| graph.tensors()) {
+    for tensor in model.tensors() {
         let field = |key| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
-        let number = |key| field(key).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
+        // Without an offset the data starts the file, and without a length it runs to the end.
+        let number = |key| match field(key) {
+            None => Ok(0),
+            Some(text) => text.parse::<u64>().map_err(|_| {
+                Error::input(format!("{}: the data of {} has the {key} {text:?}", path.display(), tensor.name))
+            }),
+        };
         if let Some(location) = field("location") {
             let end = ends.entry(location).or_default();
-            *end = number("offset").saturating_add(number("length")).max(*end);
+            *end = number("offset")?.saturating_add(number("length")?).max(*end);
         }
     }
     for (location, end) in ends {
@@ -62,7 +68,11 @@ mod tests {
     use crate::proto::{Entry, Graph, Tensor};
 
     fn model_with_data_in(location: &str) -> Vec<u8> {
-        let external_data = vec![Entry::new("location", location), Entry::new("length", 8)];
+        model_with_data(location, "8")
+    }
+
+    fn model_with_data(location: &str, length: &str) -> Vec<u8> {
+        let external_data = vec![Entry::new("location", location), Entry::new("length", length)];
         let graph = Graph { initializer: vec![Tensor { external_data, ..Tensor::default() }], ..Graph::default() };
         Model { ir_version: 6, graph: Some(graph), ..Model::default() }.encode_to_vec()
     }
@@ -81,6 +91,7 @@ mod tests {
         assert!(message("data", &[0; 7]).contains("7 bytes of 8"));
         assert!(message("../data", &[0; 8]).contains("outside its folder"));
         assert!(message("gone", &[]).contains("gone"));
+        assert!(read_bytes(&model_with_data("data", "-8"), &[0; 8]).unwrap_err().to_string().contains("length \"-8\""));
     }
 
     proptest! {
@@ -90,7 +101,9 @@ mod tests {
         fn a_damaged_file_is_bad_input_or_has_a_graph(at in 0_usize..40, byte: u8, length in 0_usize..60) {
             let mut bytes = model_with_data_in("data");
             bytes.truncate(length);
-            bytes.get_mut(at).into_iter().for_each(|old| *old = byte);
+            if let Some(old) = bytes.get_mut(at) {
+                *old = byte;
+            }
             match read_bytes(&bytes, &[0; 8]) {
                 Ok(model) => prop_assert!(model.graph.is_some()),
                 Err(error) => prop_assert_eq!(error.kind(), lockstep_error::ErrorKind::Input),

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::proto;
+use crate::{Element, proto};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Signature {
@@ -27,47 +27,6 @@ pub enum Axis {
     Fixed(usize),
     /// With its label, which may be empty.
     Dynamic(String),
-}
-
-/// The types of elements that Lockstep writes or feeds, by the schema's numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Element {
-    Other = 0,
-    Float32 = 1,
-    Uint8 = 2,
-    Int8 = 3,
-    Int32 = 6,
-    Int64 = 7,
-    Bool = 9,
-    Float16 = 10,
-    Float64 = 11,
-}
-
-impl Element {
-    pub fn of(number: i32) -> Self {
-        let known = [
-            Self::Float32,
-            Self::Uint8,
-            Self::Int8,
-            Self::Int32,
-            Self::Int64,
-            Self::Bool,
-            Self::Float16,
-            Self::Float64,
-        ];
-        known.into_iter().find(|element| *element as i32 == number).unwrap_or(Self::Other)
-    }
-
-    /// In bytes.
-    pub fn size(self) -> usize {
-        match self {
-            Self::Other | Self::Uint8 | Self::Int8 | Self::Bool => 1,
-            Self::Float16 => 2,
-            Self::Float32 | Self::Int32 => 4,
-            Self::Int64 | Self::Float64 => 8,
-        }
-    }
 }
 
 impl Signature {
@@ -107,12 +66,13 @@ impl From<&proto::ValueInfo> for Value {
 impl From<&Value> for proto::ValueInfo {
     fn from(value: &Value) -> Self {
         let dimension = |axis: &Axis| match axis {
-            Axis::Fixed(length) => proto::Dimension { dim_value: Some(*length as i64), dim_param: None },
-            Axis::Dynamic(label) => proto::Dimension { dim_value: None, dim_param: Some(label.clone()) },
+            Axis::Fixed(length) => proto::Dimension { dim_value: Some(*length as i64), ..Default::default() },
+            Axis::Dynamic(label) => proto::Dimension { dim_param: Some(label.clone()), ..Default::default() },
         };
         let shape = value.axes.as_ref().map(|axes| proto::Shape { dim: axes.iter().map(dimension).collect() });
         let tensor_type = Some(proto::TensorType { elem_type: value.element as i32, shape });
-        Self { name: value.name.clone(), r#type: Some(proto::Type { tensor_type }) }
+        let r#type = Some(proto::Type { tensor_type, ..Default::default() });
+        Self { name: value.name.clone(), r#type, ..Self::default() }
     }
 }
 
@@ -124,6 +84,6 @@ impl fmt::Display for Value {
             Axis::Dynamic(label) => label.clone(),
         };
         let axes = self.axes.as_ref().map_or("...".into(), |axes| axes.iter().map(axis).collect::<Vec<_>>().join(", "));
-        write!(f, "{}: {}[{axes}]", self.name, format!("{:?}", self.element).to_lowercase())
+        write!(f, "{}: {}[{axes}]", self.name, self.element)
     }
 }

@@ -142,7 +142,7 @@ impl Part {
             graph.initializer.extend(branch.initializer);
         }
         let values = graph.node.iter().filter(|node| wanted(node)).filter_map(|node| node.output.first());
-        graph.output = values.map(|name| proto::ValueInfo { name: name.clone(), r#type: None }).collect();
+        graph.output = values.map(|name| proto::ValueInfo { name: name.clone(), ..Default::default() }).collect();
 
         let mut session =
             self.load_restated(runtime, &model.encode_to_vec()).map_err(|cause| self.failure("cannot load", cause))?;

@@ -82,7 +82,7 @@ fn fixed_axes_are_respected() {
             .input
             .iter_mut()
             .map(|input| input.r#type.as_mut().unwrap().tensor_type.as_mut().unwrap().shape.as_mut().unwrap());
-        shapes.for_each(|shape| shape.dim[0] = proto::Dimension { dim_value: Some(2), dim_param: None });
+        shapes.for_each(|shape| shape.dim[0] = proto::Dimension { dim_value: Some(2), ..Default::default() });
     });
     sandbox.write("texts.txt", "one\ntwo\nthree\n");
     sandbox.run(0, "verify model out --text a --samples texts.txt --report r.json");
