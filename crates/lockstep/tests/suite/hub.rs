@@ -1,103 +1,464 @@
 //! The Hub, as a mock on this machine.
 
-use std::io::{BufRead, BufReader, Write};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
 
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use crate::support::{Outcome, Sandbox, contents, expect, testdata};
 
-const COMMIT: &str = "0123456789012345678901234567890123456789";
+const CONVERT: &str = "convert org/tiny out --no-verify";
+const INSPECT: &str = "inspect org/tiny";
+const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
+const WEIGHTS: &str = "model.safetensors";
 
-/// Serves the tiny BERT as `tiny`, at `main` and `v2`, and to the token `secret` as `org/gated`.
+#[derive(Clone, Debug)]
+struct Request {
+    method: String,
+    path: String,
+    /// By their names in lower case.
+    headers: BTreeMap<String, String>,
+}
+
+impl Request {
+    fn read(stream: &TcpStream) -> Option<Self> {
+        let mut lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let first = lines.next()?;
+        let mut words = first.split(' ').map(String::from);
+        let header = |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()));
+        Some(Self { method: words.next()?, path: words.next()?, headers: lines.filter_map(header).collect() })
+    }
+
+    fn file(&self) -> Option<&str> {
+        Some(self.path.split_once("/resolve/")?.1.split_once('/')?.1)
+    }
+
+    fn downloads(&self, file: &str) -> bool {
+        self.method == "GET" && self.file() == Some(file)
+    }
+
+    fn offset(&self) -> usize {
+        self.headers.get("range").map_or(0, |range| range["bytes=".len()..].trim_end_matches('-').parse().unwrap())
+    }
+}
+
+#[derive(Default)]
+struct Reply {
+    status: u16,
+    headers: BTreeMap<&'static str, String>,
+    body: Vec<u8>,
+    /// Keeps the connection open after the body, until the client hangs up.
+    stalls: bool,
+}
+
+impl Reply {
+    fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        let body = body.into();
+        Self { status, ..Self::default() }.with("Content-Length", body.len()).with_body(body)
+    }
+
+    fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.insert(name, value.to_string());
+        self
+    }
+
+    fn with_body(self, body: Vec<u8>) -> Self {
+        Self { body, ..self }
+    }
+
+    fn send(self, request: &Request, mut stream: &TcpStream) -> std::io::Result<()> {
+        let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        // A status of zero stands for no answer at all.
+        if self.status != 0 {
+            stream.write_all(format!("HTTP/1.1 {} X\r\n{headers}Connection: close\r\n\r\n", self.status).as_bytes())?;
+        }
+        if request.method != "HEAD" {
+            stream.write_all(&self.body)?;
+        }
+        if self.stalls {
+            stream.read_to_end(&mut Vec::new())?;
+        }
+        Ok(())
+    }
+}
+
+/// Changes the reply that a sound Hub would give.
+type Fault = Box<dyn FnMut(&Request, &mut Reply) + Send>;
+
+struct Served {
+    commit: String,
+    files: BTreeMap<String, Vec<u8>>,
+    requests: Vec<Request>,
+    fault: Fault,
+}
+
+impl Served {
+    fn answer(&mut self, request: &Request) -> Reply {
+        let mut reply = match request.file() {
+            _ if !request.path.contains("org/tiny") => Reply::new(404, ""),
+            _ if request.path.ends_with("/v3") => Reply::new(404, "").with("X-Error-Code", "RevisionNotFound"),
+            Some(file) => file_reply(&self.files[file], request.offset()),
+            None => {
+                let siblings: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
+                Reply::new(200, json!({"sha": self.commit, "siblings": siblings}).to_string())
+            }
+        };
+        (self.fault)(request, &mut reply);
+        self.requests.push(request.clone());
+        reply
+    }
+}
+
+fn file_reply(content: &[u8], offset: usize) -> Reply {
+    let reply = Reply::new(200, &content[offset..]).with("ETag", format!("\"{}\"", sha256(content)));
+    let range = format!("bytes {offset}-{}/{}", content.len() - 1, content.len());
+    if offset == 0 { reply } else { Reply { status: 206, ..reply }.with("Content-Range", range) }
+}
+
+fn sha256(content: &[u8]) -> String {
+    Sha256::digest(content).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Serves the tiny BERT as `org/tiny`, at every revision but `v3`.
 struct Hub {
     endpoint: String,
-    downloads: Arc<Mutex<Vec<String>>>,
+    served: Arc<Mutex<Served>>,
     sandbox: Sandbox,
 }
 
 impl Hub {
     fn start() -> Self {
-        let (listener, downloads) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
-        let hub = Self {
-            endpoint: format!("http://{}", listener.local_addr().unwrap()),
-            downloads: Arc::clone(&downloads),
-            sandbox: Sandbox::new(),
-        };
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| answer(&stream, &downloads)));
+        let mut files = contents(Path::new(&testdata("models/bert")));
+        files.insert("pytorch_model.bin".into(), b"not needed".into());
+        let served = Served { commit: "a".repeat(40), files, requests: Vec::new(), fault: Box::new(|_, _| {}) };
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Self { endpoint, served: Arc::new(Mutex::new(served)), sandbox: Sandbox::new() };
+        let served = Arc::clone(&hub.served);
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let Some(request) = Request::read(&stream) else { continue };
+                let reply = served.lock().unwrap().answer(&request);
+                // The client may hang up on a reply that it does not like.
+                reply.send(&request, &stream).ok();
+            }
+        });
         hub
     }
 
-    fn run(&self, code: i32, line: &str, variables: &[(&str, &str)]) -> Outcome {
-        let mut command = self.sandbox.command(line);
-        for name in ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"] {
-            command.env_remove(name);
-        }
-        command
-            .env("HF_ENDPOINT", &self.endpoint)
-            .env("HF_HOME", self.sandbox.path("home"))
-            .env("NO_PROXY", "127.0.0.1");
-        expect(code, command.envs(variables.iter().copied()))
+    fn set_fault(&self, fault: impl FnMut(&Request, &mut Reply) + Send + 'static) {
+        self.served.lock().unwrap().fault = Box::new(fault);
     }
-}
 
-fn answer(mut stream: &TcpStream, downloads: &Mutex<Vec<String>>) {
-    let request: Vec<_> =
-        BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let Some((method, path)) = request.first().and_then(|line| line.split(' ').next().zip(line.split(' ').nth(1)))
-    else {
-        return;
-    };
-    let mut files = contents(Path::new(&testdata("models/bert")));
-    files.insert("pytorch_model.bin".into(), b"not needed".into());
-    let file = path.split_once("/resolve/").and_then(|(_, rest)| rest.split_once('/')).map(|(_, file)| file);
-    let (status, body) = match file {
-        _ if !path.contains("tiny") && !path.contains("gated") || path.contains("/v3") => (404, Vec::new()),
-        Some(_) if path.contains("gated") && !request.iter().any(|line| line.ends_with("Bearer secret")) => {
-            (401, Vec::new())
-        }
-        Some(file) => (200, files[file].clone()),
-        None => {
-            let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
-            (200, json!({"id": "tiny", "sha": COMMIT, "siblings": siblings}).to_string().into())
-        }
-    };
-    downloads.lock().unwrap().extend(file.filter(|_| method == "GET").map(String::from));
-    let head = format!(
-        "HTTP/1.1 {status} X\r\nContent-Length: {0}\r\nETag: \"e{0}\"\r\nX-Repo-Commit: {COMMIT}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    stream.write_all(&[head.as_bytes(), if method == "HEAD" { &[] } else { &body }].concat()).ok();
-}
+    fn recover(&self) {
+        self.set_fault(|_, _| {});
+    }
 
-/// An endpoint of ours that hangs up on everyone.
-fn dead_endpoint() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || listener.incoming().for_each(drop));
-    endpoint
+    fn file(&self, name: &str) -> Vec<u8> {
+        self.served.lock().unwrap().files[name].clone()
+    }
+
+    /// Makes a second commit, in which the last weight differs.
+    fn publish_new_weights(&self) {
+        let mut served = self.served.lock().unwrap();
+        served.commit = "b".repeat(40);
+        *served.files.get_mut(WEIGHTS).unwrap().iter_mut().nth_back(1).unwrap() ^= 1;
+    }
+
+    /// Those since the last call.
+    fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.served.lock().unwrap().requests)
+    }
+
+    fn take_downloads(&self) -> Vec<String> {
+        let requests = self.take_requests();
+        requests.iter().filter(|request| request.method == "GET").filter_map(Request::file).map(String::from).collect()
+    }
+
+    fn take_offsets_of(&self, file: &str) -> Vec<usize> {
+        self.take_requests().iter().filter(|request| request.downloads(file)).map(Request::offset).collect()
+    }
+
+    fn in_cache(&self, path: &str) -> PathBuf {
+        self.sandbox.path("home/hub/models--org--tiny").join(path)
+    }
+
+    fn in_snapshot(&self, file: &str) -> PathBuf {
+        self.in_cache("snapshots").join(&self.served.lock().unwrap().commit).join(file)
+    }
+
+    fn blob_of(&self, file: &str) -> PathBuf {
+        self.in_cache("blobs").join(sha256(&self.file(file)))
+    }
+
+    #[track_caller]
+    fn assert_cached(&self, file: &str) {
+        assert!(fs::read(self.in_snapshot(file)).unwrap() == self.file(file), "{file} differs in the cache");
+    }
+
+    fn command(&self, line: &str, variables: &[(&str, &str)]) -> Command {
+        let mut command = self.sandbox.command(line);
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_uppercase();
+            if upper.starts_with("HF_") || upper.starts_with("HUGGING") || upper.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.sandbox.path("home"));
+        command.envs(variables.iter().copied());
+        command
+    }
+
+    #[track_caller]
+    fn run(&self, code: i32, line: &str, variables: &[(&str, &str)]) -> Outcome {
+        expect(code, &mut self.command(line, variables))
+    }
 }
 
 #[test]
 fn only_what_is_needed_is_downloaded_and_the_cache_then_does_without_a_network() {
     let hub = Hub::start();
-    hub.run(0, "tokenize tiny --text a", &[]);
-    assert_eq!(*hub.downloads.lock().unwrap(), ["config.json", "vocab.txt"]);
-    assert!(hub.run(3, "convert tiny out --no-verify", &[("HF_HUB_OFFLINE", "1")]).stderr.contains("not in the cache"));
-    hub.run(0, "convert tiny out --no-verify --revision v2", &[]);
-    assert_eq!(hub.downloads.lock().unwrap()[2..], ["model.safetensors"]);
-    hub.run(0, "convert tiny out --no-verify", &[("HF_HUB_OFFLINE", "1")]);
-    hub.run(0, "convert tiny out --no-verify --revision v2", &[("HF_ENDPOINT", &dead_endpoint())]);
+    hub.run(0, "tokenize org/tiny --text a", &[]);
+    assert_eq!(hub.take_downloads(), ["config.json", "vocab.txt"]);
+    assert!(hub.run(3, CONVERT, OFFLINE).stderr.contains("not in the cache"));
+    hub.run(0, &format!("{CONVERT} --revision refs/pr/2"), &[]);
+    assert_eq!(hub.take_downloads(), [WEIGHTS]);
+    hub.run(0, CONVERT, OFFLINE);
+    hub.run(0, &format!("{CONVERT} --revision {}", "a".repeat(40)), OFFLINE);
+    assert!(hub.take_requests().is_empty());
+
+    hub.set_fault(|_, reply| *reply = Reply { stalls: true, ..Reply::default() });
+    let outcome = hub.run(0, &format!("{CONVERT} --revision refs/pr/2"), &[("HF_HUB_ETAG_TIMEOUT", "0.2")]);
+    assert!(outcome.stderr.contains("using the cached copy"), "{}", outcome.stderr);
+}
+
+#[test]
+fn offline_a_file_that_was_never_downloaded_does_not_pass_for_one_that_the_model_lacks() {
+    let hub = Hub::start();
+    hub.served.lock().unwrap().files.insert("tokenizer_config.json".into(), br#"{"do_lower_case": false}"#.into());
+    hub.run(0, CONVERT, &[]);
+    fs::remove_file(hub.in_snapshot("tokenizer_config.json")).unwrap();
+    assert!(hub.run(3, CONVERT, OFFLINE).stderr.contains("tokenizer_config.json"));
 }
 
 #[test]
 fn not_found_gated_and_unreachable_each_have_their_own_message() {
     let hub = Hub::start();
     assert!(hub.run(2, "inspect org/absent", &[]).stderr.contains("not found"));
-    assert!(hub.run(2, "inspect tiny --revision v3", &[]).stderr.contains("revision v3"));
-    assert!(hub.run(2, "inspect org/gated", &[]).stderr.contains("gated or private"));
-    hub.run(0, "inspect org/gated", &[("HF_TOKEN", "secret")]);
-    assert!(hub.run(3, "inspect tiny", &[("HF_ENDPOINT", &dead_endpoint())]).stderr.contains("cannot reach"));
+    assert!(hub.run(2, "inspect org/tiny --revision v3", &[]).stderr.contains("revision v3"));
+    hub.set_fault(gate);
+    assert!(hub.run(2, INSPECT, &[]).stderr.contains("gated or private"));
+    hub.set_fault(|_, reply| *reply = Reply::new(200, "<html>Log in to use this network</html>"));
+    assert!(hub.run(3, INSPECT, &[]).stderr.contains("cannot reach"));
+}
+
+/// Anyone may list the files, and only the token `secret` gets them.
+fn gate(request: &Request, reply: &mut Reply) {
+    if request.file().is_some() && request.headers.get("authorization").is_none_or(|value| value != "Bearer secret") {
+        *reply = Reply::new(401, "");
+    }
+}
+
+#[test]
+fn a_gated_model_that_is_cached_needs_no_token_even_after_a_new_commit() {
+    let hub = Hub::start();
+    hub.set_fault(gate);
+    hub.run(0, CONVERT, &[("HF_TOKEN", "secret\n")]);
+    hub.run(0, CONVERT, &[]);
+    hub.publish_new_weights();
+    assert!(hub.run(0, CONVERT, &[]).stderr.contains("using the cached copy"));
+    assert_eq!(fs::read_to_string(hub.in_cache("refs/main")).unwrap(), "a".repeat(40));
+}
+
+#[test]
+fn a_new_commit_moves_the_ref_and_brings_only_what_changed() {
+    let hub = Hub::start();
+    hub.run(0, CONVERT, &[]);
+    let old = hub.sandbox.read("out/model.onnx");
+    hub.publish_new_weights();
+    hub.take_requests();
+    hub.run(0, CONVERT, &[]);
+    assert_eq!(hub.take_downloads(), [WEIGHTS]);
+    let new = hub.sandbox.read("out/model.onnx");
+    hub.run(0, CONVERT, OFFLINE);
+    assert!(new != old && hub.sandbox.read("out/model.onnx") == new);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_snapshot_links_to_blobs_unless_links_are_turned_off() {
+    let hub = Hub::start();
+    hub.run(0, INSPECT, &[]);
+    let target = Path::new("../../blobs").join(sha256(&hub.file(WEIGHTS)));
+    assert_eq!(fs::read_link(hub.in_snapshot(WEIGHTS)).unwrap(), target);
+
+    hub.publish_new_weights();
+    hub.run(0, INSPECT, &[("HF_HUB_DISABLE_SYMLINKS", "1")]);
+    for file in ["config.json", WEIGHTS] {
+        hub.assert_cached(file);
+        assert!(!hub.in_snapshot(file).is_symlink());
+    }
+    assert!(hub.blob_of("config.json").is_file(), "the first snapshot still links to it");
+}
+
+#[test]
+fn nothing_but_the_file_itself_is_cached() {
+    type Spoil = fn(&mut Reply);
+    let faults: [(i32, &str, Spoil); 5] = [
+        (3, "status 503", |reply| *reply = Reply::new(503, "busy").with("Retry-After", 0)),
+        (3, "status 429", |reply| *reply = Reply::new(429, "slow down").with("RateLimit", "\"api\";r=0;t=0")),
+        (2, "status 403", |reply| *reply = Reply::new(403, "expired")),
+        (3, "does not have the hash", |reply| *reply.body.last_mut().unwrap() ^= 1),
+        (3, "more than its", |reply| {
+            reply.headers.remove("Content-Length");
+            reply.body.push(0);
+        }),
+    ];
+    for (code, message, spoil) in faults {
+        let hub = Hub::start();
+        hub.set_fault(move |request, reply| {
+            if request.downloads(WEIGHTS) {
+                spoil(reply);
+            }
+        });
+        assert!(hub.run(code, INSPECT, &[]).stderr.contains(message), "{message}");
+        assert!(!hub.blob_of(WEIGHTS).exists() && !hub.in_snapshot(WEIGHTS).exists(), "{message}");
+        hub.recover();
+        hub.run(0, INSPECT, &[]);
+        hub.assert_cached(WEIGHTS);
+    }
+}
+
+#[test]
+fn a_download_goes_on_from_where_it_dropped_stalled_or_was_answered_with_a_page() {
+    let hub = Hub::start();
+    let mut tries = 0;
+    hub.set_fault(move |request, reply| {
+        if !request.downloads(WEIGHTS) {
+            return;
+        }
+        tries += 1;
+        match tries {
+            1 => reply.stalls = true,
+            2 => drop(reply.headers.remove("Content-Length")),
+            3 => *reply = Reply::new(200, "<html>Try again</html>"),
+            _ => return,
+        }
+        reply.body.truncate(1000);
+    });
+    hub.run(0, INSPECT, &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
+    assert_eq!(hub.take_offsets_of(WEIGHTS), [0, 1000, 2000, 2000]);
+    hub.assert_cached(WEIGHTS);
+}
+
+#[test]
+fn an_earlier_runs_partial_file_is_resumed_if_it_is_right_and_the_server_can() {
+    for (is_right, takes_ranges, offsets) in [(true, true, &[500][..]), (false, true, &[500, 0]), (true, false, &[500])]
+    {
+        let hub = Hub::start();
+        let whole = hub.file(WEIGHTS);
+        fs::create_dir_all(hub.in_cache("blobs")).unwrap();
+        let partial = hub.blob_of(WEIGHTS).with_extension("incomplete");
+        fs::write(&partial, if is_right { &whole[..500] } else { &[7; 500] }).unwrap();
+        hub.set_fault(move |request, reply| {
+            if request.downloads(WEIGHTS) && !takes_ranges {
+                *reply = file_reply(&whole, 0);
+            }
+        });
+        hub.run(0, INSPECT, &[]);
+        assert_eq!(hub.take_offsets_of(WEIGHTS), offsets);
+        hub.assert_cached(WEIGHTS);
+        assert!(!partial.exists());
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn what_another_client_cached_wrongly_is_fetched_again_and_kept_aside() {
+    let hub = Hub::start();
+    // Too large to be hashed on each use, even when cut, so that only its size gives it away.
+    let large = hub.file("config.json").into_iter().chain(vec![b' '; 18 << 20]).collect::<Vec<_>>();
+    hub.served.lock().unwrap().files.insert("config.json".into(), large.clone());
+    hub.run(0, INSPECT, &[]);
+    fs::write(hub.blob_of("config.json"), &large[..17 << 20]).unwrap();
+    fs::write(hub.blob_of(WEIGHTS), "an error page").unwrap();
+
+    assert!(hub.run(3, INSPECT, OFFLINE).stderr.contains("hash"));
+    hub.run(0, INSPECT, &[]);
+    hub.assert_cached("config.json");
+    hub.assert_cached(WEIGHTS);
+    assert!(contents(&hub.in_cache("blobs")).values().any(|content| content == b"an error page"));
+}
+
+#[test]
+fn the_token_follows_a_redirect_only_within_the_hub() {
+    let (hub, storage) = (Hub::start(), Hub::start());
+    let storage_endpoint = storage.endpoint.clone();
+    hub.set_fault(move |request, reply| {
+        if !request.path.starts_with("/renamed") {
+            *reply = Reply::new(307, "").with("Location", format!("/renamed{}", request.path));
+        } else if request.file() == Some(WEIGHTS) {
+            *reply = Reply::new(302, "moved")
+                .with("Location", format!("{storage_endpoint}{}", request.path))
+                .with("X-Linked-Etag", &reply.headers["ETag"])
+                .with("X-Linked-Size", reply.body.len());
+        }
+    });
+    storage.set_fault(|_, reply| drop(reply.headers.insert("ETag", "0".repeat(64))));
+    hub.run(0, INSPECT, &[("HF_TOKEN", "secret")]);
+    hub.assert_cached(WEIGHTS);
+    assert!(hub.take_requests().iter().all(|request| request.headers["authorization"] == "Bearer secret"));
+    let [request] = &storage.take_requests()[..] else { panic!("the storage is asked once, for the content") };
+    assert!(request.downloads(WEIGHTS) && !request.headers.contains_key("authorization"));
+}
+
+#[test]
+fn no_name_from_the_server_leads_out_of_the_cache() {
+    let (bad_commit, bad_etag) = (Hub::start(), Hub::start());
+    bad_commit.served.lock().unwrap().commit = "../../../../escaped".into();
+    bad_etag.set_fault(|_, reply| drop(reply.headers.insert("ETag", "../../../../escaped".into())));
+    for (hub, message) in [(bad_commit, "names the commit"), (bad_etag, "ETag")] {
+        assert!(hub.run(3, INSPECT, &[]).stderr.contains(message));
+        assert!(!hub.sandbox.path("escaped").exists());
+    }
+    Hub::start().run(2, "inspect org/tiny --revision ../../../../escaped", &[]);
+}
+
+#[test]
+fn a_download_waits_for_whoever_holds_the_lock_and_then_uses_their_blob() {
+    let hub = Hub::start();
+    let lock_path = format!("home/hub/.locks/models--org--tiny/{}.lock", sha256(&hub.file(WEIGHTS)));
+    hub.sandbox.write(&lock_path, "");
+    let lock = File::open(hub.sandbox.path(&lock_path)).unwrap();
+    lock.lock().unwrap();
+
+    let mut waiting = hub.command(INSPECT, &[]).stdout(Stdio::null()).spawn().unwrap();
+    while !hub.take_requests().iter().any(|request| request.file() == Some(WEIGHTS)) {
+        assert!(waiting.try_wait().unwrap().is_none());
+        thread::sleep(Duration::from_millis(10));
+    }
+    thread::sleep(Duration::from_millis(300));
+    assert!(waiting.try_wait().unwrap().is_none());
+    fs::write(hub.blob_of(WEIGHTS), hub.file(WEIGHTS)).unwrap();
+    lock.unlock().unwrap();
+    assert!(waiting.wait().unwrap().success());
+    assert!(hub.take_offsets_of(WEIGHTS).is_empty());
+}
+
+#[test]
+fn requests_go_through_the_proxy_unless_the_host_is_exempt() {
+    let (hub, proxy) = (Hub::start(), Hub::start());
+    proxy.set_fault(|_, reply| *reply = Reply::new(407, ""));
+    hub.run(0, INSPECT, &[("HTTP_PROXY", &proxy.endpoint), ("NO_PROXY", "127.0.0.1")]);
+    assert!(!hub.take_requests().is_empty() && proxy.take_requests().is_empty());
+    hub.run(0, INSPECT, &[("HTTP_PROXY", &proxy.endpoint)]);
+    assert!(hub.take_requests().is_empty() && !proxy.take_requests().is_empty());
 }
