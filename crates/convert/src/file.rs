@@ -3,7 +3,8 @@
 use std::borrow::Borrow;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Dim, Dtype, Graph, Port, Sizes, Symbol, names};
+use lockstep_graph::{Dim, Dtype, Graph, NamedType, Sizes, Symbol};
+use lockstep_interface::names;
 use lockstep_onnx::proto::{self, Attribute, Entry, OperatorSet};
 use lockstep_onnx::{Axis, Element, Signature, Value};
 
@@ -12,7 +13,7 @@ use crate::payload::Payload;
 use crate::{InputType, Options};
 
 pub fn signature(graphs: &[impl Borrow<Graph>], options: &Options) -> Signature {
-    let values = |ports: Vec<Port>| ports.iter().map(|port| declare(port, options)).collect();
+    let values = |ports: Vec<NamedType>| ports.iter().map(|port| declare(port, options)).collect();
     // A merged decoder takes what its next steps take, and gives what its first step gives.
     let mut inputs: Vec<_> = graphs.last().map(|graph| values(graph.borrow().input_ports())).unwrap_or_default();
     let mut outputs: Vec<_> = graphs.first().map(|graph| values(graph.borrow().output_ports())).unwrap_or_default();
@@ -39,7 +40,7 @@ pub fn signature(graphs: &[impl Borrow<Graph>], options: &Options) -> Signature 
     Signature { inputs, outputs }
 }
 
-fn declare(port: &Port, options: &Options) -> Value {
+fn declare(port: &NamedType, options: &Options) -> Value {
     let sizes = Sizes::from_iter(options.sequence_length.map(|length| (Symbol::Sequence, length as i64)));
     let axis = |dim: &Dim| {
         dim.evaluate(&sizes).map_or_else(|| Axis::Dynamic(dim.to_string()), |length| Axis::Fixed(length as usize))

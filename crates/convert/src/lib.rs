@@ -8,27 +8,31 @@ mod options;
 mod passes;
 mod payload;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use lockstep_checkpoint::Weights;
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Graph, Model, Stage, names};
+use lockstep_graph::Graph;
+use lockstep_interface::{Interface, Stage, names};
 use lockstep_onnx::Signature;
 
-pub use options::{InputType, OPSETS, Options, Precision};
+pub use lockstep_interface::Precision;
+pub use options::{InputType, OPSETS, Options};
 
 /// Writes the model's ONNX files into `folder`, each with `metadata`.
 pub fn write(
-    model: &Model,
+    interface: &Interface,
+    graphs: &BTreeMap<Stage, Graph>,
     weights: &Weights,
     options: &Options,
     metadata: &[(&str, String)],
     folder: &Path,
 ) -> Result<()> {
-    options.check(model)?;
+    options.check(interface)?;
     // Padding would otherwise have a say in the range that activations are quantized to.
     let optimizes = options.optimize || options.precision == Precision::Int8;
-    for (name, graphs) in files(model) {
+    for (name, graphs) in files(graphs) {
         let graphs = graphs
             .into_iter()
             .map(|graph| if optimizes { passes::optimize(graph, options.precision) } else { Ok(graph.clone()) });
@@ -42,15 +46,19 @@ pub fn write(
 }
 
 /// The name and signature of each file that [`write()`] makes.
-pub fn signatures(model: &Model, options: &Options) -> Result<Vec<(String, Signature)>> {
-    options.check(model)?;
-    Ok(files(model).into_iter().map(|(name, graphs)| (name.into(), file::signature(&graphs, options))).collect())
+pub fn signatures(
+    interface: &Interface,
+    graphs: &BTreeMap<Stage, Graph>,
+    options: &Options,
+) -> Result<Vec<(String, Signature)>> {
+    options.check(interface)?;
+    Ok(files(graphs).into_iter().map(|(name, graphs)| (name.into(), file::signature(&graphs, options))).collect())
 }
 
 /// A decoder's first step and next steps share a file, and so their weights.
-fn files(model: &Model) -> Vec<(&'static str, Vec<&Graph>)> {
+fn files(graphs: &BTreeMap<Stage, Graph>) -> Vec<(&'static str, Vec<&Graph>)> {
     let mut files: Vec<(_, Vec<_>)> = Vec::new();
-    for (stage, graph) in &model.graphs {
+    for (stage, graph) in graphs {
         match (stage, files.last_mut()) {
             (Stage::NextStep, Some((_, graphs))) => graphs.push(graph),
             (Stage::Whole, _) => files.push((names::MODEL_FILE, vec![graph])),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Model, Task};
+use lockstep_interface::{Interface, Precision, Task};
 use serde::{Deserialize, Serialize};
 
 pub const OPSETS: RangeInclusive<i64> = 11..=23;
@@ -47,32 +47,6 @@ pub enum InputType {
     Int32,
 }
 
-/// How an export stores and multiplies its matrices. Inputs and outputs are fp32 in every case.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantNames,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Precision {
-    /// Unchanged.
-    #[default]
-    Fp32,
-    /// Half the size.
-    Fp16,
-    /// A quarter of the size, with activations quantized at run time.
-    Int8,
-}
-
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -92,7 +66,7 @@ impl Options {
     }
 
     /// Refuses what cannot be written for this model.
-    pub fn check(&self, model: &Model) -> Result<()> {
+    pub fn check(&self, interface: &Interface) -> Result<()> {
         if !OPSETS.contains(&self.opset) {
             return Err(Error::input(format!(
                 "opset {} is not from {} to {}",
@@ -102,27 +76,27 @@ impl Options {
             )));
         }
         if let Some(length) = self.sequence_length {
-            let most = model.facts.positions.unwrap_or(1 << 16);
+            let most = interface.facts.positions.unwrap_or(1 << 16);
             if !(1..=most).contains(&length) {
                 return Err(Error::input(format!("--sequence-length {length} is not from 1 to the model's {most}")));
             }
-            if matches!(model.task, Task::TextGenerationWithPast | Task::Text2textGenerationWithPast) {
+            if matches!(interface.task, Task::TextGenerationWithPast | Task::Text2textGenerationWithPast) {
                 return Err(Error::input("a model with a cache cannot have a fixed --sequence-length")
                     .with_hint("leave it out, or for a decoder pass --task text-generation"));
             }
         }
 
         let mut all = BTreeSet::new();
-        for (_, graph) in &model.graphs {
+        for ports in interface.stages.values() {
             let mut taken = BTreeSet::new();
-            for port in graph.input_ports().into_iter().chain(graph.output_ports()) {
+            for port in ports.inputs.iter().chain(&ports.outputs) {
                 let name = self.rename(&port.name);
                 if name.is_empty() || !taken.insert(name.to_owned()) {
                     return Err(Error::input(format!(
                         "each input and output needs a name of its own, and {name:?} is not one"
                     )));
                 }
-                all.insert(port.name);
+                all.insert(port.name.clone());
             }
         }
         match self.renames.keys().find(|old| !all.contains(*old)) {

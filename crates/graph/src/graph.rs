@@ -37,25 +37,25 @@ pub enum Dtype {
     Bool,
 }
 
-/// An input or an output, under its conventional name.
+/// The name and type of an input or an output.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Port {
+pub struct NamedType {
     pub name: String,
     pub ty: Type,
 }
 
 impl Graph {
     /// The inputs, in the order in which they were declared.
-    pub fn input_ports(&self) -> Vec<Port> {
+    pub fn input_ports(&self) -> Vec<NamedType> {
         let port = |node: &Node| match &node.op {
-            Op::Input { name, ty } => Some(Port { name: name.clone(), ty: ty.clone() }),
+            Op::Input { name, ty } => Some(NamedType { name: name.clone(), ty: ty.clone() }),
             _ => None,
         };
         self.nodes.iter().filter_map(port).collect()
     }
 
-    pub fn output_ports(&self) -> Vec<Port> {
-        self.outputs.iter().map(|(name, id)| Port { name: name.clone(), ty: self.nodes[*id].ty.clone() }).collect()
+    pub fn output_ports(&self) -> Vec<NamedType> {
+        self.outputs.iter().map(|(name, id)| NamedType { name: name.clone(), ty: self.nodes[*id].ty.clone() }).collect()
     }
 
     /// The values at module boundaries, in the order in which they are computed.

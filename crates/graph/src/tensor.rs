@@ -13,7 +13,7 @@ pub struct Tensor<'g> {
 
 /// Which keys each query sees, and what is added to its scores. The default is every key, and nothing.
 #[derive(Clone, Copy, Default)]
-pub struct Sight<'g> {
+pub struct AttentionMask<'g> {
     /// `[rows, keys]`, true at real tokens.
     pub keys: Option<Tensor<'g>>,
     pub causal: bool,
@@ -199,8 +199,8 @@ impl<'g> Tensor<'g> {
     }
 
     /// With `self` as the queries: the mixed values, and the probabilities, which cost nothing unless they are used.
-    pub fn attend(self, key: Self, value: Self, scale: f64, sight: Sight<'g>) -> (Self, Self) {
-        let Sight { keys, causal, window, sees_self, bias } = sight;
+    pub fn attend(self, key: Self, value: Self, scale: f64, sight: AttentionMask<'g>) -> (Self, Self) {
+        let AttentionMask { keys, causal, window, sees_self, bias } = sight;
         let (masked, biased) = (keys.is_some(), bias.is_some());
         let settings = Attention { scale: scale.into(), causal, window, sees_self, masked, biased };
         let record = |op| self.with(op, [key, value].into_iter().chain(keys).chain(bias));

@@ -7,10 +7,14 @@ use std::path::Path;
 use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES};
 use lockstep_error::{Error, Result};
 use lockstep_files::read_json;
-use lockstep_graph::Facts;
+use lockstep_interface::Interface;
 use lockstep_models::Definition;
-use lockstep_text::{Fingerprint, Tokenizer};
+use lockstep_text::{Fingerprint, Texts, Tokenizer};
+use lockstep_verify::report::Report;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::opened::Opened;
 
 const CONFIG: &str = "config.json";
 const WRITTEN_FOR_TOKENIZER: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
@@ -21,12 +25,8 @@ pub fn names(description: &Description) -> Vec<String> {
     names.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-pub fn write(
-    description: &Description,
-    definition: &Definition,
-    tokenizer: Option<&Tokenizer>,
-    folder: &Path,
-) -> Result<()> {
+pub fn write(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
+    let (description, definition) = (&opened.checkpoint.description, &opened.definition);
     let mut made: BTreeMap<_, _> = tokenizer
         .map(|tokenizer| tokenizer.files_to_write(&description.files))
         .transpose()?
@@ -54,7 +54,7 @@ pub fn write(
 
 /// The config, with the sizes that the tensors decide or that consumers cannot work out.
 fn true_config(config: &Json, definition: &Definition) -> Json {
-    let (mut config, facts) = (config.clone(), &definition.model.facts);
+    let (mut config, facts) = (config.clone(), &definition.interface.facts);
     config.insert("vocab_size".into(), facts.vocabulary.into());
     config.extend(definition.implied.clone());
     let stated = config.get("id2label").and_then(Value::as_object).map_or(2, Json::len);
@@ -79,23 +79,57 @@ pub fn tokenizer_in(folder: &Path, config: &Json) -> Result<Option<Tokenizer>> {
     Tokenizer::load(&files.collect(), config, None)
 }
 
-/// How the tokenizer and the labels in an export's folder differ from the source's.
-pub fn disagreements(folder: &Path, facts: &Facts, source: Option<&Fingerprint>) -> Result<Vec<String>> {
-    let (config, mut found) = (config_in(folder, CONFIG)?, Vec::new());
-    if let Some(source) = source
-        && let Some(exported) = tokenizer_in(folder, &config)?
-    {
-        found.extend(source.difference(&exported)?);
+/// The model's tokenizer, and what a user should know about it.
+pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<String>)> {
+    let (description, rows) = (&opened.checkpoint.description, opened.definition.interface.facts.vocabulary);
+    let tokenizer = Tokenizer::load(&description.files, &description.config, opened.source.lowercase)?;
+    let warning = match tokenizer.as_ref().map(Tokenizer::vocabulary_size) {
+        None => Some("the model has no tokenizer, so the export gets none and the cases use random tokens; pass --tokenizer".into()),
+        Some(size) => (size > rows).then(|| {
+            format!("the tokenizer has {size} tokens and the embedding table {rows} rows, so texts with the later ones cannot be run")
+        }),
+    };
+    Ok((tokenizer, Vec::from_iter(warning)))
+}
+
+/// Notes in `report` how the files in an export's folder differ from the source's, also on the user's `texts`.
+pub fn compare_with_source(
+    folder: &Path,
+    opened: &Opened<'_>,
+    tokenizer: Option<&Tokenizer>,
+    _texts: &Texts,
+    report: &mut Report,
+) -> Result<()> {
+    Expected::of(opened, tokenizer)?.compare(folder, &opened.definition.interface, report)
+}
+
+/// What the files in an export's folder must say. Recordings store it.
+#[derive(Serialize, Deserialize)]
+pub struct Expected {
+    tokenizer: Option<Fingerprint>,
+}
+
+impl Expected {
+    pub fn of(_opened: &Opened<'_>, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        Ok(Self { tokenizer: tokenizer.map(Fingerprint::of).transpose()? })
     }
-    if let Some(named) = config.get("id2label").and_then(Value::as_object).filter(|_| !facts.labels.is_empty()) {
-        let exported: Vec<_> =
-            (0..named.len()).map(|id| named.get(&id.to_string()).and_then(Value::as_str).unwrap_or_default()).collect();
-        if exported != facts.labels {
-            found.push(format!(
-                "id2label in the export's config.json is {exported:?}, and the model's is {:?}",
-                facts.labels
+
+    pub fn compare(&self, folder: &Path, interface: &Interface, report: &mut Report) -> Result<()> {
+        let (config, labels) = (config_in(folder, CONFIG)?, &interface.facts.labels);
+        if let Some(source) = &self.tokenizer
+            && let Some(exported) = tokenizer_in(folder, &config)?
+            && let Some(difference) = source.difference(&exported)?
+        {
+            report.problem(difference);
+        }
+        if let Some(exported) = lockstep_models::labels::from_config(&config)
+            && !labels.is_empty()
+            && exported != *labels
+        {
+            report.problem(format!(
+                "id2label in the export's config.json is {exported:?}, and the model's is {labels:?}"
             ));
         }
+        Ok(())
     }
-    Ok(found)
 }

@@ -39,23 +39,30 @@ pub fn convert(
 ) -> Result<Conversion> {
     let out = out.as_ref();
     let opened = Opened::new(&model.source, opened::open(&model.source)?, &model.request())?;
-    let (defined, description) = (&opened.definition.model, &opened.checkpoint.description);
+    let (defined, description) = (&opened.definition.interface, &opened.checkpoint.description);
     let request = Request { task: Some(defined.task), ..model.request() };
     let metadata = Metadata::new(request, options.for_model(model, defined.task), companions::names(description));
-    let signatures = lockstep_convert::signatures(defined, &metadata.options)?;
-    let proof = check.map(|check| Proof::start(&opened, check)).transpose()?;
+    let signatures = lockstep_convert::signatures(defined, &opened.definition.graphs, &metadata.options)?;
+    let proof = check.map(|check| Proof::start(&opened, check, options.dtype)).transpose()?;
 
     let staging = Staging::new(out)?;
     let folder = if options.layout == Layout::Hub { staging.folder().join("onnx") } else { staging.folder() };
     let write_graphs = || {
         std::fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
-        lockstep_convert::write(defined, &opened.checkpoint.weights, &metadata.options, &metadata.entries()?, &folder)
+        lockstep_convert::write(
+            defined,
+            &opened.definition.graphs,
+            &opened.checkpoint.weights,
+            &metadata.options,
+            &metadata.entries()?,
+            &folder,
+        )
     };
     let (mut warnings, report, moves) = thread::scope(|scope| {
         let graphs = scope.spawn(write_graphs);
-        let tokenizer = opened.tokenizer()?;
-        companions::write(description, &opened.definition, tokenizer.as_ref(), &staging.folder())?;
-        let warnings = opened.warnings(tokenizer.as_ref());
+        let (tokenizer, warnings) = companions::load_tokenizer(&opened)?;
+        companions::write(&opened, tokenizer.as_ref(), &staging.folder())?;
+        let warnings = [opened.warnings(), warnings].concat();
         let Some(proof) = proof else {
             opened::discard(tokenizer);
             return joined(graphs).and_then(|()| Ok((warnings, None, staging.plan(description)?)));
@@ -63,7 +70,7 @@ pub fn convert(
 
         let (mut report, mut moves) = (Report::about(&model.source.name, out), None);
         let ids = signatures.first().and_then(|(_, signature)| signature.inputs.first());
-        proof.run(ids, tokenizer.as_ref(), &mut report, |_| {
+        proof.run(ids, tokenizer.as_ref(), &mut report, || {
             joined(graphs)?;
             moves = Some(staging.plan(description)?);
             let mut export = Export::open(&folder)?;

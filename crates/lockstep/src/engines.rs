@@ -1,8 +1,8 @@
 //! Finds the two runtimes when they are first needed, and fetches them if they are missing.
 
 use lockstep_error::{Error, Result};
+use lockstep_reference::{Launch, find_worker};
 use lockstep_runtimes::{Origin, Runtime};
-use lockstep_worker::{Launch, find_worker};
 
 use crate::RuntimeOptions;
 

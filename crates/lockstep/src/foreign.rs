@@ -2,107 +2,98 @@
 
 use lockstep_checkpoint::Checkpoint;
 use lockstep_error::Result;
-use lockstep_graph::{Model, Stage, Task, names};
+use lockstep_interface::{Interface, Meaning, Task, names};
 use lockstep_models::{Extra, Family, Request, survey};
-use lockstep_session::{Export, Part};
+use lockstep_session::Export;
 
 /// What the export was made with, unless the user says otherwise.
 pub fn stored_request(mut stored: Request, given: Request, checkpoint: &Checkpoint) -> Request {
     // The export may be held to a checkpoint that is wrapped differently.
     let still_applies = |prefix: &String| checkpoint.weights.iter().any(|(name, _)| name.starts_with(prefix));
     stored.prefix = given.prefix.or(stored.prefix.filter(still_applies));
+    stored.leave_out.extend(given.leave_out);
     if given.task.is_some() || !given.heads.is_empty() {
         (stored.task, stored.heads) = (given.task, given.heads);
     }
     stored
 }
 
+/// What another tool's export seems to have been made with.
 pub fn infer_request(
     export: &Export,
     given: Request,
     checkpoint: &Checkpoint,
     notes: &mut Vec<String>,
 ) -> Result<Request> {
-    let part = export.first();
-    let is_complete = |request: &Request| {
-        survey(checkpoint, request).ok().filter(|found| found.audit.missing.is_empty()).map(|found| found.model)
-    };
     let mut request = given;
     if request.task.is_none() && request.heads.is_empty() {
-        let own = survey(checkpoint, &request).ok().map(|found| found.model.task);
-        let all = own.into_iter().chain(Family::of(&checkpoint.description)?.tasks()).chain([Task::SentenceEmbedding]);
-        let named: Vec<_> = all.filter(|&task| names_allow(export, task)).collect();
-        let models: Vec<_> =
-            named.iter().filter_map(|&task| is_complete(&Request { task: Some(task), ..request.clone() })).collect();
-        let best = models.iter().find(|model| shapes_allow(part, model)).or(models.first());
-        request.task = best
-            .map(|model| model.task)
-            .or(named.first().copied())
-            .or(export.has_encoder().then_some(Task::Text2textGenerationWithPast));
+        request.task = infer_task(export, &request, checkpoint)?;
     }
     // optimum's name for a task leaves it open whether there is a cache.
     if request.task == Some(Task::TextGeneration) && export.has_cache() {
         request.task = Some(Task::TextGenerationWithPast);
     }
 
+    let signature = export.interface();
+    let gives = |is_wanted: fn(&lockstep_interface::Port) -> bool| signature.outputs().any(is_wanted);
     let extras = [
-        (Extra::PoolerOutput, names::POOLER_OUTPUT),
-        (Extra::HiddenStates, names::HIDDEN_STATES),
-        (Extra::Attentions, names::ATTENTIONS),
+        (Extra::PoolerOutput, gives(|port| port.name == names::POOLER_OUTPUT)),
+        (Extra::HiddenStates, gives(|port| port.meaning == Meaning::LayerHidden)),
+        (Extra::Attentions, gives(|port| port.meaning == Meaning::LayerAttention)),
     ];
-    for (extra, _) in
-        extras.into_iter().filter(|(_, start)| part.outputs.iter().flatten().any(|name| name.starts_with(start)))
-    {
+    for (extra, is_given) in extras {
         let with_extra = Request { outputs: [&request.outputs[..], &[extra]].concat(), ..request.clone() };
-        if is_complete(&with_extra).is_some() {
+        if is_given && complete_interface(checkpoint, &with_extra).is_some() {
             request = with_extra;
         }
     }
 
-    let usual = is_complete(&request).and_then(|model| Some(model.graphs.first()?.1.input_ports())).unwrap_or_default();
-    let mut takes = |name| {
-        if part.input(name).is_none() && usual.iter().any(|port| port.name == name) {
-            notes.push(format!("the graph has no {name} input, so the reference takes its default too"));
+    let usual = complete_interface(checkpoint, &request);
+    for port in usual.iter().flat_map(Interface::inputs) {
+        if !port.required && !signature.takes(&port.meaning) {
+            notes.push(format!("the graph has no {} input, so the reference takes its default too", port.name));
         }
-        Some(part.input(name).is_some())
-    };
-    Ok(Request { token_type_ids: takes(names::TOKEN_TYPE_IDS), position_ids: takes(names::POSITION_IDS), ..request })
+    }
+    request.token_type_ids = Some(signature.takes(&Meaning::SegmentIds));
+    request.position_ids = Some(signature.takes(&Meaning::PositionIds));
+    Ok(request)
 }
 
-fn names_allow(export: &Export, task: Task) -> bool {
-    let part = export.first();
-    let gives = |name| part.output(name).is_some();
-    let has_choices =
-        part.input(names::INPUT_IDS).and_then(|ids| ids.axes.as_ref()).is_some_and(|axes| axes.len() == 3);
-    let settled = [
-        (export.has_encoder(), Task::Text2textGenerationWithPast),
-        (export.has_cache(), Task::TextGenerationWithPast),
-        (has_choices, Task::MultipleChoice),
-        (gives(names::START_LOGITS) || gives(names::END_LOGITS), Task::QuestionAnswering),
-        (gives(names::SENTENCE_EMBEDDING) || gives(names::TOKEN_EMBEDDINGS), Task::SentenceEmbedding),
-        (gives(names::LAST_HIDDEN_STATE) && !gives(names::LOGITS), Task::FeatureExtraction),
-    ];
-    match settled.iter().find(|(is_so, _)| *is_so) {
-        Some((_, only)) => task == *only,
-        None if gives(names::LOGITS) => settled.iter().all(|(_, other)| task != *other),
-        None => settled[..3].iter().all(|(_, other)| task != *other),
+/// The first task that the checkpoint has the tensors for and whose outputs the export has, starting with its own.
+fn infer_task(export: &Export, request: &Request, checkpoint: &Checkpoint) -> Result<Option<Task>> {
+    let own = survey(checkpoint, request).ok().map(|found| found.interface.task);
+    match export.evident_task() {
+        // A sentence model's export may have its tokens under their name, and the pooled vector under another.
+        Some(Task::FeatureExtraction) if own == Some(Task::SentenceEmbedding) => {}
+        Some(task) => return Ok(Some(task)),
+        None => {}
+    }
+    let family = Family::of(&checkpoint.description)?;
+    let all = own.into_iter().chain(family.tasks()).chain([Task::SentenceEmbedding]);
+    let possible: Vec<_> = all.filter(|&task| is_possible(task, export)).collect();
+    let complete: Vec<_> = possible
+        .iter()
+        .filter_map(|&task| complete_interface(checkpoint, &Request { task: Some(task), ..request.clone() }))
+        .collect();
+    let fits = |interface: &&Interface| interface.stages.values().all(|ports| export.first().gives(ports));
+    let best = complete.iter().find(fits).or(complete.first());
+    Ok(best.map(|interface| interface.task).or(possible.first().copied()))
+}
+
+/// For an export whose task is not evident, or is one of the two that give the trunk's output.
+fn is_possible(task: Task, export: &Export) -> bool {
+    let has_logits = export.first().output(names::LOGITS).is_some();
+    match task {
+        // The inputs would show these.
+        Task::Text2textGenerationWithPast | Task::TextGenerationWithPast | Task::MultipleChoice => false,
+        Task::FeatureExtraction | Task::SentenceEmbedding => !has_logits,
+        Task::QuestionAnswering => !has_logits && export.evident_task().is_none(),
+        _ => export.evident_task().is_none(),
     }
 }
 
-/// Whether the export's main output has the rank and the fixed lengths of the model's.
-fn shapes_allow(part: &Part, model: &Model) -> bool {
-    let Some(port) = model
-        .graphs
-        .iter()
-        .find(|(stage, _)| *stage == Stage::Whole)
-        .and_then(|(_, graph)| graph.output_ports().into_iter().next())
-    else {
-        return true;
-    };
-    let Some(value) = part.output(&port.name).or(part.signature.outputs.first()) else { return false };
-    let agrees = |(axis, dim): (usize, &lockstep_graph::Dim)| {
-        value.fixed(axis).zip(dim.constant()).is_none_or(|(theirs, ours)| theirs as i64 == ours)
-    };
-    value.axes.as_ref().is_none_or(|axes| axes.len() == port.ty.shape.len())
-        && port.ty.shape.iter().enumerate().all(agrees)
+/// Nothing unless the checkpoint has every tensor that the request needs.
+fn complete_interface(checkpoint: &Checkpoint, request: &Request) -> Option<Interface> {
+    let found = survey(checkpoint, request).ok()?;
+    found.audit.missing.is_empty().then_some(found.interface)
 }

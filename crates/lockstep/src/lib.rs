@@ -52,7 +52,7 @@ mod verify;
 pub use convert::{Conversion, convert};
 pub use lockstep_convert::{InputType, Precision};
 pub use lockstep_error::{Error, ErrorKind, Result};
-pub use lockstep_graph::Task;
+pub use lockstep_interface::Task;
 pub use lockstep_models::{Extra, Head, HeadInput};
 pub use lockstep_session::Level;
 pub use lockstep_verify::report::Report;

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use lockstep_convert::{InputType, Precision};
 use lockstep_error::{Error, Result};
-use lockstep_graph::Task;
+use lockstep_interface::Task;
 use lockstep_models::{Extra, Head, Request};
 use lockstep_session::Level;
 use lockstep_text::SampleFile;
@@ -69,6 +69,9 @@ pub struct Model {
     /// Compute a decoder's logits for the last position only
     #[arg(long, help_heading = SIGNATURE)]
     pub last_logits: bool,
+    /// Do without the trained tensors whose names start so
+    #[arg(long, value_name = "PREFIX", help_heading = SIGNATURE)]
+    pub leave_out: Vec<String>,
 }
 
 const SIGNATURE: &str = "Inputs and outputs";
@@ -95,6 +98,9 @@ pub struct ExportOptions {
     /// Where in the folder the ONNX files go
     #[arg(long, value_enum, default_value_t)]
     pub layout: Layout,
+    /// Replace files that are in the way, though Lockstep did not write them or they have changed since
+    #[arg(long)]
+    pub force: bool,
 }
 
 /// How an export's folder is arranged.
@@ -138,6 +144,12 @@ pub struct CheckOptions {
     /// Take a TorchScript archive's own forward as the reference
     #[arg(long)]
     pub archive_forward: bool,
+    /// For `verify`, the type whose rule the export is judged by. Unless given, a recording or the export says
+    #[arg(skip)]
+    pub dtype: Option<Precision>,
+    /// For `verify`, the one ONNX file of a folder to check
+    #[arg(skip)]
+    pub onnx_file: Option<PathBuf>,
     /// Measure the error at each module even if the check passes
     #[arg(skip)]
     pub by_layer: bool,
@@ -208,7 +220,15 @@ impl Model {
 
     pub(crate) fn request(&self) -> Request {
         let (outputs, heads, prefix) = (self.outputs.clone(), self.heads.clone(), self.source.prefix.clone());
-        Request { task: self.task, outputs, heads, prefix, last_logits: self.last_logits, ..Request::default() }
+        Request {
+            task: self.task,
+            outputs,
+            heads,
+            prefix,
+            last_logits: self.last_logits,
+            leave_out: self.leave_out.clone(),
+            ..Request::default()
+        }
     }
 }
 
@@ -221,7 +241,7 @@ impl Source {
 
 impl ExportOptions {
     pub(crate) fn for_model(&self, model: &Model, task: Task) -> lockstep_convert::Options {
-        use lockstep_graph::names::{LAST_HIDDEN_STATE, TOKEN_EMBEDDINGS};
+        use lockstep_interface::names::{LAST_HIDDEN_STATE, TOKEN_EMBEDDINGS};
         // sentence-transformers does its own pooling, and reads the tokens under the trunk's name.
         let by_layout = (self.layout == Layout::Hub && task == Task::SentenceEmbedding)
             .then(|| (TOKEN_EMBEDDINGS.into(), LAST_HIDDEN_STATE.into()));

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use lockstep_checkpoint::Description;
 use lockstep_error::{Error, Result};
 use lockstep_files::{check_inside, folder_of, names_in};
-use lockstep_graph::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
+use lockstep_interface::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
 use lockstep_session::Part;
 
 use crate::metadata::Metadata;

@@ -1,7 +1,12 @@
 //! The pieces that heads are made of.
 
+use std::collections::BTreeMap;
+
 use lockstep_error::Error;
-use lockstep_graph::{Dtype, Model, Reduce, Task, Tensor};
+use lockstep_graph::Graph;
+use lockstep_graph::{Dtype, Reduce, Tensor};
+use lockstep_interface::Task;
+use lockstep_interface::{Facts, Stage};
 
 use crate::activation::Activation;
 use crate::config::Config;
@@ -94,14 +99,14 @@ pub fn home_made<'g>(w: &Scope<'g>, pass: &Pass<'g>, hidden: Tensor<'g>, head: &
 }
 
 /// Takes the config's names for the classes, if it has one for each.
-pub fn read_labels(config: &Config<'_>, model: &mut Model) {
-    if !matches!(model.task, Task::TextClassification | Task::TokenClassification) {
+pub fn read_labels(config: &Config<'_>, task: Task, graphs: &BTreeMap<Stage, Graph>, facts: &mut Facts) {
+    if !matches!(task, Task::TextClassification | Task::TokenClassification) {
         return;
     }
-    let logits = model.graphs.first().and_then(|(_, graph)| graph.output_ports().into_iter().next());
+    let logits = graphs.first_key_value().and_then(|(_, graph)| graph.output_ports().into_iter().next());
     let count = logits.and_then(|port| port.ty.shape.last()?.constant()).unwrap_or(0);
     let named = config.get("id2label").as_object().filter(|named| named.len() as i64 == count);
     let name = |id: i64| named.and_then(|named| named.get(&id.to_string())?.as_str()).map(String::from);
-    model.facts.labels = (0..count).map(|id| name(id).unwrap_or_else(|| format!("LABEL_{id}"))).collect();
-    model.facts.multi_label = config.get("problem_type") == "multi_label_classification";
+    facts.labels = (0..count).map(|id| name(id).unwrap_or_else(|| format!("LABEL_{id}"))).collect();
+    facts.multi_label = config.get("problem_type") == "multi_label_classification";
 }

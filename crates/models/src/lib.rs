@@ -8,6 +8,7 @@ mod audit;
 mod config;
 mod families;
 mod heads;
+pub mod labels;
 mod locate;
 mod pass;
 mod relative;
@@ -18,9 +19,12 @@ mod sentence;
 mod signature;
 mod task;
 
+use std::collections::BTreeMap;
+
 use lockstep_checkpoint::{Checkpoint, Json};
 use lockstep_error::{Error, Result};
-use lockstep_graph::Model;
+use lockstep_graph::Graph;
+use lockstep_interface::{Interface, Meaning, Stage};
 
 pub use audit::Audit;
 pub use families::{FAMILIES, Family};
@@ -30,7 +34,8 @@ use scope::Context;
 
 /// A checkpoint as a model for one task.
 pub struct Definition {
-    pub model: Model,
+    pub interface: Interface,
+    pub graphs: BTreeMap<Stage, Graph>,
     pub family: &'static Family,
     pub audit: Audit,
     /// How the task was settled, where the config did not simply say.
@@ -44,7 +49,7 @@ pub fn define(checkpoint: &Checkpoint, request: &Request) -> Result<Definition> 
     let definition = build(checkpoint, request, true)?;
     definition.audit.verdict()?;
     if request.task.is_none() && definition.note.is_some() {
-        task::check_guess(definition.model.task, &definition.audit)?;
+        task::check_guess(definition.interface.task, &definition.audit)?;
     }
     Ok(definition)
 }
@@ -71,7 +76,9 @@ fn build(checkpoint: &Checkpoint, request: &Request, may_read: bool) -> Result<D
             return Err(Error::input(format!("the config's sizes do not fit together: {problem}")));
         }
     };
-    let mut model = Model { task, graphs, facts: context.facts.take() };
-    heads::read_labels(&context.config, &mut model);
-    Ok(Definition { model, family, audit, note, implied: context.config.take_implied() })
+    let mut facts = context.facts.take();
+    heads::read_labels(&context.config, task, &graphs, &mut facts);
+    let meaning = |name: &str| Meaning::by_convention(name, task, &facts);
+    let interface = Interface::of_graphs(task, facts.clone(), &graphs, meaning);
+    Ok(Definition { interface, graphs, family, audit, note, implied: context.config.take_implied() })
 }

@@ -2,7 +2,8 @@
 
 use std::cell::RefCell;
 
-use lockstep_graph::{Dim, Dtype, Sight, Symbol, Tensor, names, shape};
+use lockstep_graph::{AttentionMask, Dim, Dtype, Symbol, Tensor, shape};
+use lockstep_interface::names;
 
 pub struct Pass<'g> {
     /// `[rows, tokens]`
@@ -78,8 +79,8 @@ impl<'g> Pass<'g> {
     }
 
     /// Every real token.
-    pub fn sight(&self) -> Sight<'g> {
-        Sight { keys: self.mask, ..Sight::default() }
+    pub fn sight(&self) -> AttentionMask<'g> {
+        AttentionMask { keys: self.mask, ..AttentionMask::default() }
     }
 
     /// Notes `x` as the next of `hidden_states`.
@@ -89,7 +90,7 @@ impl<'g> Pass<'g> {
     }
 
     /// Self-attention over split heads, through the cache. The heads come back merged.
-    pub fn attend(&self, [query, key, value]: [Tensor<'g>; 3], scale: f64, sight: Sight<'g>) -> Tensor<'g> {
+    pub fn attend(&self, [query, key, value]: [Tensor<'g>; 3], scale: f64, sight: AttentionMask<'g>) -> Tensor<'g> {
         let layer = self.trace.borrow().attentions.len();
         let side = if self.source.is_some() { ".decoder" } else { "" };
         let [key, value] = [("key", key), ("value", value)].map(|(kind, new)| {
@@ -120,7 +121,7 @@ impl<'g> Pass<'g> {
             let name = format!("{layer}.encoder.{kind}");
             if self.cache == Cache::Continue { cached(&name, new, new.dim(2)) } else { self.present(&name, new) }
         });
-        query.attend(key, value, scale, Sight { keys, ..Sight::default() }).0.merge_heads()
+        query.attend(key, value, scale, AttentionMask { keys, ..AttentionMask::default() }).0.merge_heads()
     }
 
     fn present(&self, name: &str, value: Tensor<'g>) -> Tensor<'g> {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use lockstep_error::Error;
-use lockstep_graph::Task;
+use lockstep_interface::Task;
 use serde::{Deserialize, Serialize};
 
 /// The choices that shape a model's graphs. Exports and recordings store it.
@@ -23,6 +23,8 @@ pub struct Request {
     pub token_type_ids: Option<bool>,
     /// Computes a decoder's logits for the last position only.
     pub last_logits: bool,
+    /// How the names of trained tensors start that the export is meant to do without.
+    pub leave_out: Vec<String>,
 }
 
 /// An output beyond the task's own.

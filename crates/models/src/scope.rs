@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_checkpoint::{Description, Element, Weights};
 use lockstep_error::Error;
-use lockstep_graph::{Builder, Facts, Layout, Tensor};
+use lockstep_graph::{Builder, Layout, Tensor};
+use lockstep_interface::Facts;
 
 use crate::Family;
 use crate::config::Config;

@@ -1,9 +1,12 @@
 //! Each task's inputs and outputs, around any family's trunk and heads.
 
+use std::collections::BTreeMap;
+
 use lockstep_error::Error;
 use lockstep_graph::Symbol::{Batch, Choices, Past, Sequence, Source};
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Builder, Dim, Dtype, Graph, Stage, Tensor, names, shape};
+use lockstep_graph::{Builder, Dim, Dtype, Graph, Tensor, shape};
+use lockstep_interface::Task::{self, *};
+use lockstep_interface::{Stage, names};
 
 use crate::families::Kind;
 use crate::pass::{Cache, Pass};
@@ -11,7 +14,7 @@ use crate::scope::{Context, Scope};
 use crate::{Extra, Request, heads, sentence};
 
 /// The task's graphs, or the op whose shapes did not fit.
-pub fn graphs(cx: &Context<'_>, task: Task, request: &Request) -> Result<Vec<(Stage, Graph)>, String> {
+pub fn graphs(cx: &Context<'_>, task: Task, request: &Request) -> Result<BTreeMap<Stage, Graph>, String> {
     let stages: &[Stage] = match task {
         Text2textGenerationWithPast => &[Stage::Encoder, Stage::FirstStep, Stage::NextStep],
         _ => &[Stage::Whole],

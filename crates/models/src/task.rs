@@ -1,7 +1,7 @@
 //! Settles the task: from the user, else the config's `architectures`, else the tensors present.
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::Task::{self, *};
+use lockstep_interface::Task::{self, *};
 
 use crate::scope::Context;
 use crate::{Audit, Request};

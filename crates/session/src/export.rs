@@ -4,47 +4,71 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use lockstep_files::{folder_of, names_in};
-use lockstep_graph::names::{ENCODER_FILE, MERGED_DECODER_FILE, MODEL_FILE};
-use lockstep_graph::{Arrays, Backend, Stage};
+use lockstep_files::folder_of;
+use lockstep_interface::{Arrays, Backend, Precision, Stage, names};
 use ort::session::Session;
 use rayon::prelude::*;
 
-use crate::{Part, Runtime};
+use crate::{Part, Runtime, layout, onnx_files};
 
-/// optimum's decoder as two files, where it was not merged.
-const DECODER_PAIR: [&str; 2] = ["decoder_model.onnx", "decoder_with_past_model.onnx"];
+/// The subfolder in which transformers.js and sentence-transformers look for ONNX files.
+const SUBFOLDER: &str = "onnx";
 
 pub struct Export {
     /// Where its config and tokenizer are.
     pub folder: PathBuf,
-    /// One; or an encoder and a merged decoder; or an encoder, a first step and the next steps.
+    /// One; or an encoder and a decoder; or an encoder, a first step and the next steps.
     pub parts: Vec<Part>,
-    /// Other ONNX files in the folder, which are not run.
-    pub ignored: Vec<String>,
 }
 
 impl Export {
-    /// `path` is an ONNX file, or a folder that has some, directly or in `onnx/`.
+    /// The export at `path`: an ONNX file, or the one of a folder that consumers load by default.
     pub fn open(path: &Path) -> Result<Self> {
+        let exports = Self::list(path)?;
+        let is_default = |files: &&Vec<PathBuf>| layout::is_default(&file_names(files));
+        match (exports.iter().find(is_default), &exports[..]) {
+            (Some(files), _) | (None, [files]) => Self::read(files),
+            (None, _) => {
+                let names = file_names(&exports.concat()).join(", ");
+                Err(Error::input(format!("it is not clear which of {names} to run"))
+                    .within(path.display())
+                    .with_hint("pass the path of one"))
+            }
+        }
+    }
+
+    /// The files of each export at `path`, which is an ONNX file, or a folder that has some, directly or in `onnx/`.
+    pub fn list(path: &Path) -> Result<Vec<Vec<PathBuf>>> {
         path.metadata().map_err(|cause| Error::reading(path, cause))?;
-        let (home, chosen, ignored) = if path.is_dir() {
-            let home = if onnx_files(path).is_empty() { path.join("onnx") } else { path.to_owned() };
-            let all = onnx_files(&home);
-            let chosen = choose(&all).map_err(|problem| problem.within(path.display()))?;
-            let ignored = all.into_iter().filter(|name| !chosen.contains(name)).collect();
-            (home, chosen, ignored)
-        } else {
-            let home = folder_of(path).to_owned();
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            // A decoder cannot run without the encoder beside it, which has the same ending.
-            let encoder = name.strip_prefix("decoder_model_merged").map(|ending| format!("encoder_model{ending}"));
-            let chosen = encoder.filter(|encoder| home.join(encoder).is_file()).into_iter().chain([name]).collect();
-            (home, chosen, Vec::new())
+        let exports_in = |folder: &Path| -> Vec<Vec<PathBuf>> {
+            let paths = |names: Vec<String>| names.iter().map(|name| folder.join(name)).collect();
+            layout::group(&onnx_files(folder)).into_iter().map(paths).collect()
         };
-        let parts = chosen.iter().map(|name| Part::read(&home.join(name))).collect::<Result<_>>()?;
-        let is_subfolder = home.ends_with("onnx") && !home.join("config.json").is_file();
-        Ok(Self { folder: if is_subfolder { home.join("..") } else { home }, parts, ignored })
+        if path.is_dir() {
+            let exports = [exports_in(path), exports_in(&path.join(SUBFOLDER))].concat();
+            if exports.is_empty() {
+                return Err(Error::input("there is no ONNX file")
+                    .within(path.display())
+                    .with_hint("EXPORT is an .onnx file, or the folder that `lockstep convert` wrote"));
+            }
+            return Ok(exports);
+        }
+        let name = path.file_name().unwrap_or_default();
+        if layout::is_decoder(&name.to_string_lossy()) {
+            let has_it = |files: &Vec<PathBuf>| files.iter().any(|file| file.file_name() == Some(name));
+            if let Some(files) = exports_in(folder_of(path)).into_iter().find(has_it) {
+                return Ok(vec![files]);
+            }
+        }
+        Ok(vec![vec![path.to_owned()]])
+    }
+
+    /// One of those that [`Self::list`] gives.
+    pub fn read(files: &[PathBuf]) -> Result<Self> {
+        let home = folder_of(files.first().ok_or_else(|| Error::input("an export needs an ONNX file"))?);
+        let parts = files.iter().map(|file| Part::read(file)).collect::<Result<_>>()?;
+        let is_subfolder = home.ends_with(SUBFOLDER) && !home.join("config.json").is_file();
+        Ok(Self { folder: if is_subfolder { folder_of(home) } else { home }.to_owned(), parts })
     }
 
     /// The part that takes a text.
@@ -56,12 +80,7 @@ impl Export {
         &self.parts[self.place(stage)]
     }
 
-    pub fn part_mut(&mut self, stage: Stage) -> &mut Part {
-        let place = self.place(stage);
-        &mut self.parts[place]
-    }
-
-    fn place(&self, stage: Stage) -> usize {
+    pub(crate) fn place(&self, stage: Stage) -> usize {
         match stage {
             Stage::Whole | Stage::Encoder => 0,
             Stage::FirstStep => 1.min(self.parts.len() - 1),
@@ -74,7 +93,12 @@ impl Export {
     }
 
     pub fn has_cache(&self) -> bool {
-        self.part(Stage::NextStep).caches().next().is_some()
+        self.part(Stage::NextStep).inputs.iter().flatten().any(|name| name.starts_with(names::PAST))
+    }
+
+    /// The smallest type that any part's products compute in.
+    pub fn computes_in(&self) -> Precision {
+        self.parts.iter().map(Part::computes_in).max().unwrap_or_default()
     }
 
     /// Finds each input's conventional name, or refuses. `renames` lead from conventional names to the export's.
@@ -84,9 +108,11 @@ impl Export {
             for (at, (name, value)) in part.inputs.iter().zip(&part.signature.inputs).enumerate() {
                 if name.is_none() || part.inputs[..at].contains(name) {
                     let (file, own) = (part.file_name(), &value.name);
-                    return Err(Error::input(format!("{file} has an input {own:?}, which matches no known name of its own")).with_hint(
-                        format!("say what it is with --rename, as in --rename attention_mask={own} (or input_ids, token_type_ids, position_ids)"),
-                    ));
+                    let problem = format!("{file} has an input {own:?}, which matches no known name of its own");
+                    return Err(Error::input(problem).with_hint(format!(
+                        "say what it is with --rename, as in --rename attention_mask={own} \
+                         (or input_ids, token_type_ids, position_ids)"
+                    )));
                 }
             }
         }
@@ -118,26 +144,6 @@ impl Backend for Loaded<'_> {
     }
 }
 
-/// The names of those directly inside.
-pub fn onnx_files(folder: &Path) -> Vec<String> {
-    names_in(folder).into_iter().filter(|name| name.to_lowercase().ends_with(".onnx")).collect()
-}
-
-fn choose(all: &[String]) -> Result<Vec<String>> {
-    let has = |names: &&[&str]| names.iter().all(|name| all.iter().any(|each| each == name));
-    let layouts: [&[&str]; 4] = [
-        &[ENCODER_FILE, MERGED_DECODER_FILE],
-        &[ENCODER_FILE, DECODER_PAIR[0], DECODER_PAIR[1]],
-        &[MODEL_FILE],
-        &[MERGED_DECODER_FILE],
-    ];
-    let is_mixed = has(&&[MODEL_FILE, ENCODER_FILE][..]);
-    match (layouts.into_iter().find(has).filter(|_| !is_mixed), all) {
-        (Some(names), _) => Ok(names.iter().map(|name| name.to_string()).collect()),
-        (None, [only]) => Ok(vec![only.clone()]),
-        (None, []) => Err(Error::input("there is no ONNX file")
-            .with_hint("EXPORT is an .onnx file, or the folder that `lockstep convert` wrote")),
-        (None, _) => Err(Error::input(format!("it is not clear which of {} to run", all.join(", ")))
-            .with_hint("pass the path of one")),
-    }
+fn file_names(files: &[PathBuf]) -> Vec<String> {
+    files.iter().filter_map(|file| file.file_name()).map(|name| name.to_string_lossy().into()).collect()
 }

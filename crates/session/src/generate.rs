@@ -1,15 +1,15 @@
 //! Generates tokens from an export.
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Array, Arrays, Backend, names};
-use ndarray::{ArcArray, Axis};
+use lockstep_interface::{Array, Backend, Chain, TokenBatch, TokenRow, names};
+use ndarray::Axis;
 use rand::SeedableRng;
 use rand::distr::Distribution;
 use rand::distr::weighted::WeightedIndex;
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Map, Value};
 
-use crate::{Chain, Export};
+use crate::Export;
 
 /// Settings that would change the text, each with the value at which it does not.
 const NOT_APPLIED: [(&str, &str); 16] = [
@@ -82,47 +82,36 @@ impl Generation {
         emit: &mut dyn FnMut(u32) -> Result<()>,
     ) -> Result<()> {
         let no_start = || Error::input("the prompt is empty, or the export's config has no token to start with");
-        let (mut chain, mut tokens) = (
-            Chain::new(export.has_encoder(), Arrays::new()),
-            prompt.iter().map(|&id| i64::from(id)).collect::<Vec<_>>(),
-        );
+        let interface = export.interface();
+        let (mut chain, mut first_tokens) = (Chain::new(&interface), prompt.to_vec());
         if export.has_encoder() {
-            chain.step(backend, inputs(&std::mem::take(&mut tokens), 0))?;
+            let source = TokenBatch::new(vec![TokenRow::new(&std::mem::take(&mut first_tokens), &[])])?;
+            chain.step(backend, source.inputs())?;
         }
-        if tokens.is_empty() {
-            tokens.push(self.start.ok_or_else(no_start)?);
+        let mut tokens = TokenBatch::new(vec![TokenRow::new(&first_tokens, &[])])?;
+        if first_tokens.is_empty() {
+            tokens.push(&[self.start.ok_or_else(no_start)?])?;
         }
         let (mut random, mut cached) = (ChaCha8Rng::seed_from_u64(sampling.seed), 0);
         for step in 0..most {
-            let outputs = chain.step(backend, inputs(&tokens, cached))?;
+            let outputs = chain.step(backend, tokens.inputs_of(cached..tokens.columns()))?;
             let logits =
                 outputs.get(names::LOGITS).map(Array::to_f32).filter(|logits| logits.ndim() == 3 && !logits.is_empty());
             let logits = logits
                 .ok_or_else(|| Error::input("the export gives no logits for a vocabulary, so it cannot generate"))?;
             let last: Vec<f32> = logits.index_axis(Axis(1), logits.shape()[1] - 1).iter().copied().collect();
             let forced =
-                self.forced_last.filter(|_| step + 1 == most).or(self.forced_first.filter(|_| tokens.len() == 1));
+                self.forced_last.filter(|_| step + 1 == most).or(self.forced_first.filter(|_| tokens.columns() == 1));
             let token = forced.map_or_else(|| sampling.pick(&last, &mut random), Ok)?;
             if self.stops.contains(&token) {
                 break;
             }
             emit(token as u32)?;
-            cached = if export.has_cache() { tokens.len() } else { 0 };
-            tokens.push(token);
+            cached = if export.has_cache() { tokens.columns() } else { 0 };
+            tokens.push(&[token])?;
         }
         Ok(())
     }
-}
-
-/// One row, of which the first `cached` tokens have been fed.
-fn inputs(tokens: &[i64], cached: usize) -> Arrays {
-    let row = |values: Vec<i64>| Array::I64(ArcArray::from(values).insert_axis(Axis(0)).into_dyn());
-    Arrays::from([
-        (names::INPUT_IDS.into(), row(tokens[cached..].into())),
-        (names::ATTENTION_MASK.into(), row(vec![1; tokens.len()])),
-        (names::TOKEN_TYPE_IDS.into(), row(vec![0; tokens.len() - cached])),
-        (names::POSITION_IDS.into(), row((cached as i64..tokens.len() as i64).collect())),
-    ])
 }
 
 impl Sampling {

@@ -1,15 +1,22 @@
-//! Runs exports on ONNX Runtime, whoever wrote them: finds their files, matches their names, and feeds their caches.
+//! Runs exports on ONNX Runtime, whoever wrote them: finds their files, matches their names, and looks inside them.
 
-mod chain;
+mod binding;
+mod dataflow;
 mod export;
 mod generate;
+mod layout;
 mod naming;
 mod part;
+mod precision;
 mod runtime;
+mod signature;
+mod tables;
 mod values;
 
-pub use chain::{Chain, Feed};
-pub use export::{Export, Loaded, onnx_files};
+pub use binding::Binding;
+pub use export::{Export, Loaded};
 pub use generate::{Generation, Sampling};
+pub use layout::onnx_files;
 pub use part::Part;
 pub use runtime::{Level, Runtime};
+pub use tables::ExportTable;

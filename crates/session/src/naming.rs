@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_graph::names::*;
+use lockstep_interface::names::*;
 
 const INPUTS: [(&str, &[&str]); 7] = [
     (INPUT_IDS, &["ids", "tokens", "token_ids", "input_word_ids", "decoder_input_ids"]),

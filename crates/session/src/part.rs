@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Array, Arrays, names};
-use lockstep_onnx::{Element, Signature, Value, proto};
+use lockstep_interface::{Array, Arrays, names};
+use lockstep_onnx::{Signature, Value, proto};
 use ndarray::ArcArray;
 use ort::session::{Session, SessionInputValue};
 use prost::Message;
 
-use crate::values::{floats, tensor, view};
+use crate::values::{floats, numbers, tensor, view};
 use crate::{Runtime, naming};
 
 pub struct Part {
@@ -36,6 +36,11 @@ impl Part {
         self.path.file_name().unwrap_or_default().to_string_lossy().into()
     }
 
+    /// Whether Lockstep wrote it, and no tool that signs its work has changed it since.
+    pub fn is_by_lockstep(&self) -> bool {
+        self.model.producer_name == "lockstep"
+    }
+
     /// Bytes of the file and of its external data.
     pub fn size(&self) -> u64 {
         let entries =
@@ -59,38 +64,18 @@ impl Part {
         self.outputs.iter().position(|name| name.as_deref() == Some(conventional)).map(|at| &self.signature.outputs[at])
     }
 
-    /// The cache inputs, by their conventional names.
-    pub fn caches(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let named =
-            self.inputs.iter().zip(&self.signature.inputs).filter_map(|(name, value)| Some((name.as_deref()?, value)));
-        named.filter(|(name, _)| name.starts_with(names::PAST))
-    }
-
-    /// The type that the graph keeps its weights in, if that is below fp32. It loosens a check, so a stored mask of bytes
-    /// or one small tensor does not count.
-    pub fn reduced_precision(&self) -> Option<Element> {
-        let graph = self.model.graph.as_ref()?;
-        let count = |wanted: &[Element]| -> f64 {
-            let tensors = graph.tensors().filter(|tensor| wanted.contains(&Element::of(tensor.data_type)));
-            tensors.map(|tensor| tensor.dims.iter().map(|&length| length as f64).product::<f64>()).sum()
-        };
-        let holds_weights = |elements: &[Element]| 10.0 * count(elements) > count(&[Element::Float32]);
-        let is_quantizing = |node: &proto::Node| {
-            ["Integer", "Quantize", "quantize", "QLinear", "NBits"].iter().any(|part| node.op_type.contains(part))
-        };
-        if holds_weights(&[Element::Int8, Element::Uint8])
-            && graph.with_subgraphs().iter().flat_map(|graph| &graph.node).any(is_quantizing)
-        {
-            return Some(Element::Int8);
-        }
-        holds_weights(&[Element::Float16]).then_some(Element::Float16)
-    }
-
     /// An error is ONNX Runtime's verdict on the file itself.
     pub(crate) fn load(&self, runtime: &Runtime) -> Result<Session> {
-        let restated = runtime.loads_quickly.then(|| lockstep_onnx::with_weights_in_place(&self.path)).flatten();
-        if let Some(session) = restated.and_then(|model| self.load_restated(runtime, &model).ok()) {
-            return Ok(session);
+        if runtime.loads_quickly {
+            let restated = lockstep_onnx::with_weights_in_place(&self.path);
+            match restated.map(|model| self.load_restated(runtime, &model)) {
+                Some(Ok(session)) => {
+                    tracing::info!("ONNX Runtime uses the weights of {} in place", self.file_name());
+                    return Ok(session);
+                }
+                Some(Err(cause)) => tracing::info!("ONNX Runtime loads {} plainly: {cause}", self.file_name()),
+                None => tracing::info!("ONNX Runtime loads {} plainly: it has no weights to map", self.file_name()),
+            }
         }
         runtime
             .builder()
@@ -109,12 +94,19 @@ impl Part {
 
     pub(crate) fn run(&self, session: &mut Session, inputs: &Arrays) -> Result<Arrays> {
         let results = session.run(self.feed(inputs)?).map_err(|cause| self.failure("fails on", cause))?;
-        let named = self
-            .outputs
-            .iter()
-            .zip(&self.signature.outputs)
-            .filter_map(|(name, value)| Some((name.clone()?, &value.name)));
-        Ok(named.filter_map(|(name, own)| Some((name, floats(results.get(own)?)?))).collect())
+        let mut outputs = Arrays::new();
+        for (name, declared) in self.outputs.iter().zip(&self.signature.outputs) {
+            let Some(name) = name else { continue };
+            let numbers = results.get(&declared.name).and_then(numbers).ok_or_else(|| {
+                Error::input(format!(
+                    "the output {:?} of {} is not a tensor of numbers",
+                    declared.name,
+                    self.file_name()
+                ))
+            })?;
+            outputs.insert(name.clone(), numbers);
+        }
+        Ok(outputs)
     }
 
     /// Runs the graph for the float values inside it that `wanted` picks, by their own names.
@@ -128,16 +120,13 @@ impl Part {
         let graph = model.graph.get_or_insert_default();
         // Values inside a branch cannot be outputs, so the branch that will run takes the place of its `If`.
         let switch = self.input(names::USE_CACHE_BRANCH).map(|value| value.name.clone());
-        if let Some(at) =
-            graph.node.iter().position(|node| node.op_type == "If" && node.input.first() == switch.as_ref())
-        {
+        let is_switch = |node: &proto::Node| node.op_type == "If" && node.input.first() == switch.as_ref();
+        if let Some(at) = graph.node.iter().position(is_switch) {
             let taken = if has_cache(inputs) { "then_branch" } else { "else_branch" };
-            let branch = graph.node[at]
-                .attribute
-                .iter()
-                .find(|attribute| attribute.name == taken)
-                .and_then(|attribute| attribute.g.clone());
-            let branch = branch.unwrap_or_default();
+            let attribute = graph.node[at].attribute.iter().find(|attribute| attribute.name == taken);
+            let branch = attribute.and_then(|attribute| attribute.g.clone());
+            let branch =
+                branch.ok_or_else(|| Error::input(format!("the If of {} has no {taken}", self.file_name())))?;
             graph.node.splice(at..=at, branch.node);
             graph.initializer.extend(branch.initializer);
         }
@@ -162,6 +151,7 @@ impl Part {
                 None if name == names::USE_CACHE_BRANCH => {
                     Array::I64(ArcArray::from_elem(vec![1], has_cache(inputs).into()))
                 }
+                // A merged decoder's first step does not read its caches, so any length will do where none is declared.
                 None if name.starts_with(names::PAST) && !has_cache(inputs) => Array::F32(ArcArray::zeros(vec![
                     rows,
                     declared.fixed(1).unwrap_or(1),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use lockstep_error::{Error, Result};
 use ort::environment::Environment;
+use ort::logging::LogLevel;
 use ort::session::Session;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use serde::{Deserialize, Serialize};
@@ -62,10 +63,14 @@ impl Runtime {
             Some((path, environment)) if path == library => environment.clone(),
             Some((path, _)) => return Err(unusable(format!("this process has already loaded {}", path.display()))),
             None => {
+                disable_telemetry();
                 let builder = ort::init_from(library).map_err(|cause| unusable(cause.to_string()))?;
                 // Whatever matters in its log also comes back as an error.
-                let silent = builder.with_telemetry(false).with_logger(Arc::new(|_, _, _, _, _| {}));
-                let environment = silent.build().map_err(|cause| unusable(cause.to_string()))?;
+                let log = Arc::new(|level, _: &str, _: &str, _: &str, message: &str| {
+                    tracing::debug!(target: "onnxruntime", "{level:?}: {message}");
+                });
+                let environment = builder.with_telemetry(false).with_logger(log).build();
+                let environment = environment.map_err(|cause| unusable(cause.to_string()))?;
                 loaded.insert((library.to_owned(), environment)).1.clone()
             }
         };
@@ -89,11 +94,26 @@ impl Runtime {
             Level::Extended => GraphOptimizationLevel::Level2,
             Level::All => GraphOptimizationLevel::All,
         };
-        let builder = Session::builder(&self.environment)?.with_optimization_level(level)?;
+        let is_verbose = tracing::enabled!(target: "onnxruntime", tracing::Level::DEBUG);
+        let log_level = if is_verbose { LogLevel::Info } else { LogLevel::Error };
+        let builder = Session::builder(&self.environment)?.with_optimization_level(level)?.with_log_level(log_level)?;
         // Between runs its threads would spin, and take the cores from libtorch or another session.
         let builder = builder.with_config_entry("session.force_spinning_stop", "1")?;
         let builder =
             builder.with_config_entry("session.prepack.enable_parallel", if self.loads_quickly { "1" } else { "0" })?;
         Ok(builder.with_intra_threads(self.threads.unwrap_or(0))?)
+    }
+}
+
+/// Left on, ONNX Runtime stores a device id and events, and tries to upload them. The switch in its interface comes too
+/// late to stop that: only this variable does, if it is set before the library loads.
+#[expect(unsafe_code, reason = "the standard library has no safe way to set a variable")]
+fn disable_telemetry() {
+    const VARIABLE: &str = "ORT_DISABLE_TELEMETRY";
+    if std::env::var_os(VARIABLE).is_none_or(|value| value != "1") {
+        // SAFETY: Rust's own readers of the environment take the same lock as this does. C code could race with it, and
+        // none of Lockstep's runs on another thread at this point. The docs tell programs that have such threads to set
+        // the variable themselves, which skips this.
+        unsafe { std::env::set_var(VARIABLE, "1") };
     }
 }

@@ -1,11 +1,11 @@
 //! Between arrays and ONNX Runtime's values.
 
-use half::f16;
-use lockstep_graph::Array;
+use half::{bf16, f16};
+use lockstep_interface::Array;
 use lockstep_onnx::Element;
 use ndarray::ArcArray;
 use ort::session::SessionInputValue;
-use ort::value::{DynValue, Tensor, TensorRef};
+use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorRef};
 use rayon::prelude::*;
 
 /// Elements that one thread copies. Filling fresh memory is slow enough to share out a vocabulary's logits.
@@ -38,16 +38,28 @@ pub fn view(array: &Array, element: Element) -> Option<SessionInputValue<'_>> {
 
 /// Nothing if the value is not a tensor of floats.
 pub fn floats(value: &DynValue) -> Option<Array> {
-    fn read<T: ort::value::PrimitiveTensorElementType + Copy + Sync>(
-        value: &DynValue,
-        convert: impl Fn(T) -> f32 + Sync,
-    ) -> Option<Array> {
-        let (shape, values) = value.try_extract_tensor::<T>().ok()?;
-        let shape: Vec<_> = shape.iter().map(|&length| length as usize).collect();
-        let values = values.par_iter().with_min_len(SHARE).map(|&value| convert(value)).collect();
-        ArcArray::from_shape_vec(shape, values).ok().map(Array::F32)
-    }
     read(value, |float: f32| float)
         .or_else(|| read(value, f16::to_f32))
+        .or_else(|| read(value, bf16::to_f32))
         .or_else(|| read(value, |wide: f64| wide as f32))
+}
+
+/// The same for integers and booleans too: an output is compared whatever its type.
+pub fn numbers(value: &DynValue) -> Option<Array> {
+    macro_rules! integers {
+        ($($integer:ty),*) => { None$(.or_else(|| read(value, |integer: $integer| integer as f32)))* };
+    }
+    floats(value)
+        .or_else(|| integers!(i64, i32, i16, i8, u64, u32, u16, u8))
+        .or_else(|| read(value, |flag: bool| f32::from(flag)))
+}
+
+fn read<T: PrimitiveTensorElementType + Copy + Sync>(
+    value: &DynValue,
+    convert: impl Fn(T) -> f32 + Sync,
+) -> Option<Array> {
+    let (shape, values) = value.try_extract_tensor::<T>().ok()?;
+    let shape: Vec<_> = shape.iter().map(|&length| length as usize).collect();
+    let values = values.par_iter().with_min_len(SHARE).map(|&value| convert(value)).collect();
+    ArcArray::from_shape_vec(shape, values).ok().map(Array::F32)
 }

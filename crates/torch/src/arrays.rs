@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use lockstep_graph::Array;
+use lockstep_interface::Array;
 use lockstep_wire as wire;
 use ndarray::{ArcArray, IxDyn};
 use tch::kind::Element;

@@ -5,16 +5,16 @@ use tch::{Device, Kind, TchError, Tensor};
 
 type Result<T> = std::result::Result<T, TchError>;
 
-pub fn mix(settings: &Attention, x: &[&Tensor]) -> Result<Tensor> {
+pub fn attend(settings: &Attention, x: &[&Tensor]) -> Result<Tensor> {
     let visible = visible(settings, x)?;
     // A float mask must be of the queries' kind: with another, the kernel silently gives garbage.
     let mask = match settings.extras(x).1 {
         Some(bias) => bias.f_masked_fill(&visible.f_logical_not()?, f64::NEG_INFINITY)?,
         None => visible.shallow_clone(),
     };
-    let mixed =
+    let context =
         Tensor::f_scaled_dot_product_attention(x[0], x[1], x[2], Some(&mask), 0.0, false, settings.scale.0, true)?;
-    blank_blind(&mixed, &visible)
+    zero_fully_masked(&context, &visible)
 }
 
 pub fn probabilities(settings: &Attention, x: &[&Tensor]) -> Result<Tensor> {
@@ -24,7 +24,10 @@ pub fn probabilities(settings: &Attention, x: &[&Tensor]) -> Result<Tensor> {
         scores = scores.f_add(bias)?;
     }
     let visible = visible(settings, x)?;
-    blank_blind(&scores.f_masked_fill(&visible.f_logical_not()?, f64::NEG_INFINITY)?.f_softmax(-1, None)?, &visible)
+    zero_fully_masked(
+        &scores.f_masked_fill(&visible.f_logical_not()?, f64::NEG_INFINITY)?.f_softmax(-1, None)?,
+        &visible,
+    )
 }
 
 /// `[rows or 1, 1, queries, keys]`
@@ -42,6 +45,6 @@ fn visible(settings: &Attention, x: &[&Tensor]) -> Result<Tensor> {
     if settings.sees_self { visible.f_logical_or(&band(0)?) } else { Ok(visible) }
 }
 
-fn blank_blind(x: &Tensor, visible: &Tensor) -> Result<Tensor> {
+fn zero_fully_masked(x: &Tensor, visible: &Tensor) -> Result<Tensor> {
     x.f_masked_fill(&visible.f_any_dim(-1, true)?.f_logical_not()?, 0.0)
 }

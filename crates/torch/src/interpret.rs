@@ -1,6 +1,7 @@
 //! Computes a node as it is defined, on libtorch's own kernels: one exhaustive `match` over the ops.
 
-use lockstep_graph::{Arithmetic, Binary, Compare, Dim, Dtype, Graph, Literal, Node, Op, Reduce, Sizes, Unary};
+use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Literal, Node, Op, Reduce, Sizes, Unary};
+use lockstep_interface::Arithmetic;
 use lockstep_wire::Named;
 use tch::{Device, Kind, TchError, Tensor};
 
@@ -24,7 +25,7 @@ impl<'a> Batch<'a> {
         Ok(batch)
     }
 
-    fn input(&self, name: &str) -> Result<&'a lockstep_graph::Array> {
+    fn input(&self, name: &str) -> Result<&'a lockstep_interface::Array> {
         Ok(&self.inputs.iter().find(|(own, _)| own == name).ok_or_else(|| format!("the input {name} is missing"))?.1)
     }
 
@@ -88,7 +89,7 @@ impl<'a> Batch<'a> {
             Op::LayerNorm { epsilon } => x[0].f_layer_norm(width, Some(x[1]), x.get(2).copied(), epsilon.0, false),
             Op::RmsNorm { epsilon } => x[0].f_rms_norm(width, Some(x[1]), epsilon.0),
             Op::Rotary => rotary(x[0], &x[1].f_unsqueeze(1)?, &x[2].f_unsqueeze(1)?, shape[3] / 2),
-            Op::Attention(settings) => attention::mix(settings, x),
+            Op::Attention(settings) => attention::attend(settings, x),
             Op::AttentionWeights(settings) => attention::probabilities(settings, x),
         }?)
     }

@@ -1,6 +1,9 @@
 //! Linear layers, which are most of a model's work.
 
-use lockstep_graph::{Arithmetic, Layout};
+use std::cell::Cell;
+
+use lockstep_graph::Layout;
+use lockstep_interface::Arithmetic;
 use tch::{Kind, TchError, Tensor};
 
 use crate::Result;
@@ -8,6 +11,15 @@ use crate::weights::Stored;
 
 /// A matrix with more elements, such as a vocabulary's, is widened and multiplied in bands, which bounds the copies.
 const BAND: i64 = 1 << 22;
+
+thread_local! {
+    static ONEDNN_FAILURE: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// Why a product fell back from oneDNN, if one did since this was last asked.
+pub fn take_onednn_failure() -> Option<String> {
+    ONEDNN_FAILURE.take()
+}
 
 /// One product for the vectors of all `batches`, so that the matrix is read once. Each result is `[vectors, outputs]`.
 pub fn of_batches(
@@ -45,10 +57,11 @@ pub fn product(
     arithmetic: Arithmetic,
 ) -> std::result::Result<Tensor, TchError> {
     // Over twice as fast on AMD's processors. Not every libtorch is built with it.
-    if arithmetic == Arithmetic::Fast
-        && let Ok(y) = on_onednn(x, weight, bias, layout)
-    {
-        return Ok(y);
+    if arithmetic == Arithmetic::Fast {
+        match on_onednn(x, weight, bias, layout) {
+            Ok(y) => return Ok(y),
+            Err(cause) => ONEDNN_FAILURE.set(Some(cause.to_string())),
+        }
     }
     x.f_linear(&if layout == Layout::InputsFirst { weight.f_tr()? } else { weight.shallow_clone() }, bias)
 }

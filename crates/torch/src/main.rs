@@ -8,12 +8,14 @@ mod linear;
 mod run;
 mod weights;
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
 use std::process::ExitCode;
 
-use lockstep_graph::{Graph, Stage};
-use lockstep_wire::{self as wire, Call, Named, Reply};
+use lockstep_graph::Graph;
+use lockstep_interface::Stage;
+use lockstep_wire::{self as wire, Call, Named, Reply, Served};
 use tch::Tensor;
 
 use archive::Archives;
@@ -24,8 +26,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
-    if arguments.next().as_deref() != Some(wire::VERSION) {
-        eprintln!("This is the worker of lockstep {}, and only that version of `lockstep` can use it.", wire::VERSION);
+    if arguments.next().as_deref() != Some(wire::BUILD) {
+        eprintln!("This is the worker of lockstep {}, and only that build of `lockstep` can use it.", wire::BUILD);
         return ExitCode::FAILURE;
     }
     arguments.next().and_then(|threads| threads.parse().ok()).into_iter().for_each(tch::set_num_threads);
@@ -35,7 +37,7 @@ fn main() -> ExitCode {
     // The end of the pipe is the sign to stop, however `lockstep` ended.
     while let Ok((call, batches)) = wire::receive(&mut requests) {
         let (reply, batches): (Reply, _) = match state.serve(call, &batches).and_then(outgoing) {
-            Ok(batches) => (Ok(()), batches),
+            Ok(batches) => (Ok(Served { without_onednn: linear::take_onednn_failure() }), batches),
             // What follows is a C++ stack trace.
             Err(cause) => {
                 (Err(cause.to_string().split("\nException raised from").next().unwrap_or_default().into()), Vec::new())
@@ -55,15 +57,14 @@ fn outgoing(batches: Vec<Named<Tensor>>) -> Result<Vec<Named<Outgoing>>> {
 
 #[derive(Default)]
 struct State {
-    graphs: Vec<(Stage, Graph)>,
+    graphs: BTreeMap<Stage, Graph>,
     weights: Weights,
     archives: Archives,
 }
 
 impl State {
     fn serve(&mut self, call: Call, batches: &[Named]) -> Result<Vec<Named<Tensor>>> {
-        let graph =
-            |stage| self.graphs.iter().find(|(own, _)| *own == stage).map(|(_, graph)| graph).ok_or("no such graph");
+        let graph = |stage| self.graphs.get(&stage).ok_or("no such graph");
         match call {
             Call::Keep => batches.iter().flatten().try_for_each(|(name, array)| self.weights.keep(name, array))?,
             Call::Reset => *self = Self::default(),

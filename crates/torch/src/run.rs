@@ -1,6 +1,7 @@
 //! Takes several batches through a graph side by side, node by node, so that each weight is read once for all of them.
 
-use lockstep_graph::{Arithmetic, Dtype, Graph, Id, Node, Op};
+use lockstep_graph::{Dtype, Graph, Id, Node, Op};
+use lockstep_interface::Arithmetic;
 use lockstep_wire::Named;
 use tch::Tensor;
 

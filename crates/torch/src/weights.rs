@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::fs::File;
 
-use lockstep_graph::{Array, Node, Op};
+use lockstep_graph::{Node, Op};
+use lockstep_interface::Array;
 use lockstep_wire::{Float, Mapped};
 use memmap2::{Mmap, MmapOptions};
 use tch::{Device, Kind, Tensor};

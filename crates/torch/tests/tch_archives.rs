@@ -1,7 +1,7 @@
 //! tch's own `.ot` files, which only this crate can write.
 
+use lockstep_reference::Launch;
 use lockstep_runtimes::Runtime;
-use lockstep_worker::Launch;
 use tch::Tensor;
 
 #[test]
@@ -12,7 +12,7 @@ fn an_ot_file_is_unpacked_with_its_dotted_names() {
     Tensor::save_multi(&[("bert.pooler|dense.weight", &weight)], &archive).unwrap();
 
     let launch = Launch::new(env!("CARGO_BIN_EXE_lockstep-torch").into(), Runtime::Libtorch.find().unwrap(), None);
-    lockstep_worker::unpack(&launch, &archive, &unpacked).unwrap();
+    lockstep_reference::unpack(&launch, &archive, &unpacked).unwrap();
     let tensors = Tensor::read_safetensors(&unpacked).unwrap();
     assert_eq!(tensors, [("bert.pooler.dense.weight".to_owned(), weight)]);
 }

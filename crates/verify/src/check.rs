@@ -1,145 +1,246 @@
 //! Runs the cases on a live reference and on an export.
 
+use std::borrow::Cow;
 use std::slice;
 
-use lockstep_error::Result;
-use lockstep_graph::{Arithmetic, Array, Backend, Model, Reference};
-use lockstep_session::{Export, Runtime};
+use lockstep_error::{Error, Result};
+use lockstep_interface::{Arithmetic, Array, Arrays, Backend, Port, Reference};
 
 use crate::cases::{Step, run_all};
-use crate::judge::key;
+use crate::findings::{Findings, Outcome};
+use crate::judge::Rule;
+use crate::measure::{self, Comparison, FiniteRange, Measurement};
 use crate::report::Report;
-use crate::score::Score;
-use crate::{Case, CaseKind, Plan, diagnose, samples};
-
-/// The export under test.
-pub struct Subject<'a> {
-    pub export: &'a Export,
-    pub runtime: &'a Runtime,
-}
+use crate::{Case, CaseKind, Plan, Subject, Tolerance, diagnose, samples};
 
 /// A check against a reference that runs now.
-pub struct Live<'a> {
-    pub(crate) model: &'a Model,
+pub struct LiveCheck<'a> {
     pub(crate) plan: Plan<'a>,
-    pub(crate) reference: &'a mut dyn Reference,
+    pub(crate) reference: &'a mut (dyn Reference + 'static),
+    /// Whether the findings know how the first case rounds. That costs a run in f64, which most checks never need.
+    has_rounding_baseline: bool,
 }
 
 /// Such a check, once the reference has run the cases.
 pub struct Prepared<'a> {
-    live: Live<'a>,
+    check: LiveCheck<'a>,
     expected: Vec<Vec<Step>>,
 }
 
-impl Prepared<'_> {
+impl<'a> Prepared<'a> {
     /// Fills in `report`. `loaded` is the subject's sessions, or why there are none.
-    pub fn check(self, subject: &Subject<'_>, loaded: Result<&mut dyn Backend>, report: &mut Report) -> Result<()> {
-        let Self { mut live, expected } = self;
-        let mut score = Score::new(live.plan.interface, live.plan.settings, subject, report)?;
-        score.report.reference = live.reference.describe();
-        score.report.truncated += live.plan.truncated;
-        let onnx = match loaded {
-            Ok(onnx) => onnx,
-            Err(error) => return diagnose::load_failure(subject, &error, score),
+    pub fn check(self, subject: Subject<'a>, loaded: Result<&mut dyn Backend>, report: &'a mut Report) -> Result<()> {
+        let Self { mut check, expected } = self;
+        let mut findings = Findings::new(check.plan.interface, check.plan.settings, subject, report)?;
+        findings.report.reference = check.reference.describe();
+        findings.report.truncated += check.plan.truncated;
+        findings.report.notes.extend(check.plan.untried());
+        let export = match loaded {
+            Ok(export) => export,
+            Err(error) => {
+                diagnose::load_failure(&error, &mut findings);
+                return Ok(());
+            }
         };
-
-        let mut refined = Vec::new();
-        for (mut case, expected) in live.plan.cases.clone().into_iter().zip(expected) {
-            let actual = score.run(&mut case, onnx);
-            refined.push(live.hold(&mut score, &mut case, &expected, &actual)?);
+        for (mut case, expected) in check.plan.cases.clone().into_iter().zip(expected) {
+            let actual = findings.run_export(&mut case, export);
+            let outcomes = check.compare(&mut findings, &mut case, &expected, &actual)?;
+            findings.add(&case, outcomes);
+            if case.kind == CaseKind::Cache {
+                findings.compare_continuations(&expected, &actual);
+            }
         }
-        live.finish_floors(&mut score, &mut refined)?;
-        if let Some(file) = &live.plan.settings.samples {
-            samples::check(&mut live, onnx, file, &mut score)?;
-            live.finish_floors(&mut score, &mut refined)?;
+        if let Some(file) = &check.plan.settings.samples {
+            samples::check(&mut check, export, file, &mut findings)?;
         }
-        let failure = score.conclude();
-        diagnose::explain(&mut live, subject, onnx, failure, &mut score)
+        let failure = findings.conclude();
+        diagnose::explain(&mut check, export, failure, &mut findings)
     }
 }
 
-impl<'a> Live<'a> {
-    pub fn new(model: &'a Model, plan: Plan<'a>, reference: &'a mut dyn Reference) -> Self {
-        Self { model, plan, reference }
+impl<'a> LiveCheck<'a> {
+    pub fn new(plan: Plan<'a>, reference: &'a mut (dyn Reference + 'static)) -> Self {
+        Self { plan, reference, has_rounding_baseline: false }
     }
 
     /// Computes the reference's side, which needs no export yet.
     pub fn prepare(mut self) -> Result<Prepared<'a>> {
         let mut cases = std::mem::take(&mut self.plan.cases);
-        let expected = self.run_fast(&mut cases)?;
+        let expected = self.run_reference(&mut cases, Arithmetic::Fast)?;
         // A run may have added generated tokens.
         self.plan.cases = cases;
         // It is needed again only for samples or after a failure, and the export needs the memory.
-        self.reference.rest();
-        Ok(Prepared { live: self, expected })
+        self.reference.release();
+        Ok(Prepared { check: self, expected })
     }
 
-    /// Compares one case. If it is beyond tolerance, the reference runs it again in plain f32, and if need be in f64.
-    /// Returns whether it came to that.
-    pub(crate) fn hold(
-        &mut self,
-        score: &mut Score<'_>,
-        case: &mut Case,
-        expected: &[Step],
-        actual: &[Step],
-    ) -> Result<bool> {
-        let mut is_close = true;
-        score.for_each_pair(case, expected, actual, |score, _, pair| is_close = is_close && score.judge.is_close(pair));
-        let careful = if is_close { None } else { Some(case.run(self.reference, self.plan.interface)?) };
-        let (expected, mut beyond) = (careful.as_deref().unwrap_or(expected), Vec::new());
-        score.for_each_pair(case, expected, actual, |score, step, pair| {
-            beyond.extend(score.observe(case, pair).then(|| (step, key(pair.output))));
-        });
-        if case.kind == CaseKind::Cache {
-            score.compare_continuations(expected, actual);
-        }
-        let exact =
-            if beyond.is_empty() { None } else { self.in_f64(slice::from_mut(case))?.map(|steps| steps.concat()) };
-        let Some(exact) = exact else {
-            beyond.into_iter().for_each(|(step, key)| score.suspect(case, step, key, f64::INFINITY));
-            return Ok(false);
-        };
-        score.for_each_pair(case, expected, actual, |score, step, pair| {
-            let was_beyond = beyond.contains(&(step, key(pair.output)));
-            if let Some(Array::F64(exact)) = exact[step].1.get(&pair.output.name) {
-                let distance = score.judge.refine(pair, exact.as_slice().unwrap_or_default(), was_beyond);
-                if was_beyond {
-                    score.suspect(case, step, key(pair.output), distance);
-                }
-            }
-        });
-        Ok(true)
-    }
-
-    pub(crate) fn in_f64(&mut self, cases: &mut [Case]) -> Result<Option<Vec<Vec<Step>>>> {
-        let exact =
-            self.reference.compute_in(Arithmetic::Double).then(|| run_all(cases, self.reference, self.plan.interface));
-        self.reference.compute_in(Arithmetic::Single);
-        exact.transpose()
-    }
-
-    pub(crate) fn run_fast(&mut self, cases: &mut [Case]) -> Result<Vec<Vec<Step>>> {
-        self.reference.compute_in(Arithmetic::Fast);
+    /// Each case's steps. Outside this, the reference is left in plain f32.
+    pub(crate) fn run_reference(&mut self, cases: &mut [Case], arithmetic: Arithmetic) -> Result<Vec<Vec<Step>>> {
+        self.reference.set_arithmetic(arithmetic);
         let steps = run_all(cases, self.reference, self.plan.interface);
-        self.reference.compute_in(Arithmetic::Single);
+        self.reference.set_arithmetic(Arithmetic::Single);
         steps
     }
 
-    /// An output's rounding error is the largest over all cases. More cases can only raise it, so they are run only
-    /// while that could matter.
-    fn finish_floors(&mut self, score: &mut Score<'_>, refined: &mut [bool]) -> Result<()> {
-        for (mut case, is_refined) in self.plan.cases.clone().into_iter().zip(refined) {
-            if !score.judge.is_in_doubt() || std::mem::replace(is_refined, true) {
-                continue;
-            }
-            let single = case.run(self.reference, self.plan.interface)?;
-            let Some(exact) = self.in_f64(slice::from_mut(&mut case))?.map(|steps| steps.concat()) else { break };
-            score.for_each_pair(&case, &single, &single, |score, step, pair| {
-                if let Some(Array::F64(exact)) = exact[step].1.get(&pair.output.name) {
-                    score.judge.refine(pair, exact.as_slice().unwrap_or_default(), false);
-                }
-            });
+    pub(crate) fn run_case(&mut self, case: &mut Case, arithmetic: Arithmetic) -> Result<Vec<Step>> {
+        Ok(self.run_reference(slice::from_mut(case), arithmetic)?.into_iter().flatten().collect())
+    }
+
+    /// Measures a case against the reference's `fast` result. What fails that way gets the reference's plain f32, and
+    /// what is still beyond the tolerance its f64 too.
+    pub(crate) fn compare(
+        &mut self,
+        findings: &mut Findings<'a>,
+        case: &mut Case,
+        fast: &[Step],
+        actual: &[Step],
+    ) -> Result<Vec<Outcome<'a>>> {
+        let outcomes = self.measure_steps(findings, case, fast, actual, None)?;
+        if case.kind == CaseKind::Plain && !self.has_rounding_baseline {
+            findings.set_baselines(&outcomes);
         }
+        if findings.all_pass(&outcomes) {
+            return Ok(outcomes);
+        }
+
+        let plain = self.run_case(case, Arithmetic::Single)?;
+        let outcomes = self.measure_steps(findings, case, &plain, actual, None)?;
+        let is_beyond_tolerance = |outcome: &Outcome<'_>| {
+            matches!(findings.rule(outcome.port), Rule::Elementwise(_))
+                && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
+        };
+        if !outcomes.iter().any(is_beyond_tolerance) || !self.reference.abilities().f64 {
+            return Ok(outcomes);
+        }
+
+        let exact = self.run_case(case, Arithmetic::Double)?;
+        let outcomes = self.measure_steps(findings, case, &plain, actual, Some(&exact))?;
+        if !findings.all_pass(&outcomes) && !self.has_rounding_baseline {
+            self.add_rounding_baseline(findings)?;
+        }
+        Ok(outcomes)
+    }
+
+    fn add_rounding_baseline(&mut self, findings: &mut Findings<'a>) -> Result<()> {
+        self.has_rounding_baseline = true;
+        let Some(mut first) = self.plan.cases.first().cloned() else { return Ok(()) };
+        let plain = self.run_case(&mut first, Arithmetic::Single)?;
+        let exact = self.run_case(&mut first, Arithmetic::Double)?;
+        let outcomes = self.measure_steps(findings, &first, &plain, &plain, Some(&exact))?;
+        findings.set_baselines(&outcomes);
         Ok(())
+    }
+
+    fn measure_steps(
+        &self,
+        findings: &Findings<'a>,
+        case: &Case,
+        expected: &[Step],
+        actual: &[Step],
+        exact: Option<&[Step]>,
+    ) -> Result<Vec<Outcome<'a>>> {
+        let mut outcomes = Vec::new();
+        for (step, (expected, actual)) in expected.iter().zip(actual).enumerate() {
+            let stage = expected.call.stage;
+            for port in &self.plan.interface.ports(stage)?.outputs {
+                // An output that the export lacks was dealt with when its names were matched.
+                if findings.subject().export.part(stage).output(&port.name).is_none() {
+                    continue;
+                }
+                let sides = Sides {
+                    export: actual.floats(&port.name)?,
+                    shape: actual.output(&port.name)?.shape(),
+                    reference: expected.floats(&port.name)?,
+                    expected_shape: expected.output(&port.name)?.shape(),
+                    exact: exact.and_then(|steps| steps.get(step)).map(|step| step.doubles(&port.name)).transpose()?,
+                };
+                let (tolerance, rule) = (self.plan.settings.tolerance_of(&port.name), findings.rule(port));
+                let mut measured = sides.measure(port, &expected.call.inputs, tolerance, &rule)?;
+                if let Ok(found) = &mut measured {
+                    found.is_batch_of_samples = case.is_batch_of_samples;
+                }
+                outcomes.push(Outcome { step, stage, port, measured });
+            }
+        }
+        Ok(outcomes)
+    }
+}
+
+/// One output of one call, whole.
+struct Sides<'a> {
+    export: &'a [f32],
+    shape: &'a [usize],
+    reference: &'a [f32],
+    expected_shape: &'a [usize],
+    exact: Option<&'a [f64]>,
+}
+
+impl Sides<'_> {
+    /// The inner error is the export's fault.
+    fn measure(
+        &self,
+        port: &Port,
+        inputs: &Arrays,
+        tolerance: Tolerance,
+        rule: &Rule,
+    ) -> Result<Result<Measurement, String>> {
+        let Self { shape, expected_shape, .. } = *self;
+        if shape != expected_shape {
+            return Ok(Err(wrong_shape(port, shape, expected_shape)));
+        }
+        let positions = port.positions(inputs, shape)?;
+        let (mut export, mut reference) = (Cow::Borrowed(self.export), Cow::Borrowed(self.reference));
+        if !measure::is_finite(self.export) || !measure::is_finite(self.reference) {
+            let range = FiniteRange::of(self.reference);
+            let not_finite = |index: usize| Some(self.reference[index]).filter(|value| !value.is_finite());
+            match measure::replace_infinities(self.export, not_finite, positions.array_indices(), range) {
+                Ok(finite) => export = finite.into(),
+                Err(index) => {
+                    return Ok(Err(not_finite_mismatch(port, shape, index, self.export[index], not_finite(index))));
+                }
+            }
+            reference = self.reference.iter().map(|&value| range.clamp(value)).collect();
+        }
+        let (export, reference) = (positions.select(&export), positions.select(&reference));
+        let comparison = Comparison { port, shape, positions: &positions, export: &export, reference: &reference };
+        let mut found = comparison.measure(tolerance, self.exact.map(|exact| positions.select(exact)).as_deref());
+        if matches!(rule, Rule::Lossy(_)) {
+            found.decisions = comparison.decisions();
+        }
+        Ok(Ok(found))
+    }
+}
+
+pub(crate) fn wrong_shape(port: &Port, shape: &[usize], expected: &[usize]) -> String {
+    format!("{} has the shape {shape:?}, not {expected:?},", port.name)
+}
+
+pub(crate) fn not_finite_mismatch(
+    port: &Port,
+    shape: &[usize],
+    index: usize,
+    export: f32,
+    reference: Option<f32>,
+) -> String {
+    let (name, index) = (&port.name, measure::unravel(index, shape));
+    match reference {
+        Some(reference) => format!("{name} holds {export} at {index:?}, where the reference holds {reference},"),
+        None => format!("{name} holds NaN or infinity ({export} at {index:?})"),
+    }
+}
+
+impl Step {
+    pub(crate) fn output(&self, name: &str) -> Result<&Array> {
+        self.outputs.get(name).ok_or_else(|| Error::environment(format!("a back end gave no {name}")))
+    }
+
+    pub(crate) fn floats(&self, name: &str) -> Result<&[f32]> {
+        let values = if let Array::F32(values) = self.output(name)? { values.as_slice() } else { None };
+        values.ok_or_else(|| Error::input(format!("the reference's {name} is not of floats")))
+    }
+
+    pub(crate) fn doubles(&self, name: &str) -> Result<&[f64]> {
+        let values = if let Array::F64(values) = self.output(name)? { values.as_slice() } else { None };
+        values.ok_or_else(|| Error::environment(format!("the reference's {name} is not in f64")))
     }
 }

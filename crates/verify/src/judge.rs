@@ -1,225 +1,250 @@
-//! The verdict: running totals for each output, and the rule that they are held to.
+//! The whole rule by which an export passes. `docs/verdict.md` says the same in words.
+//!
+//! Each output of each call is judged on its own measurement, and one failure fails the export. So a further case, text
+//! or sample can only add failures. The one thing that a measurement borrows is its [`Baseline`], and that comes from a
+//! case that every check has.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use lockstep_interface::{Meaning, Port, Precision};
 
-use lockstep_graph::{Stage, names};
-use lockstep_metrics::top;
-use lockstep_onnx::Element;
-
-use crate::compare::{self, Differences};
-use crate::interface::Output;
-use crate::report::{OutputReport, Rounding, WorstElement};
+use crate::measure::{Measurement, Moments, Rounding, RowMeasurement};
 use crate::{Settings, Tolerance};
 
 /// A right export is within this many times libtorch's own f32 rounding error of the f64 result.
 pub const ROUNDING_FACTOR: f64 = 8.0;
+/// However badly libtorch rounds, no more than this share of the values' size is put down to rounding.
+pub const ROUNDING_CEILING: f64 = 0.01;
+/// With fewer elements, such as a few classes' logits near a tie, a cosine says little.
+const FEW_ELEMENTS: u64 = 128;
+/// One row may be this many times as far off as a whole call.
+const ROW_FACTOR: f64 = 2.0;
 
-/// With fewer elements, such as a few classes' logits near a tie, a call's cosine says little.
-const TELLING_ELEMENTS: u64 = 128;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    /// Each element is within the tolerance. Unless the user gave that, what rounding explains passes too.
+    Elementwise(Tolerance),
+    /// For smaller types, which cannot meet such a tolerance.
+    Lossy(Budget),
+}
 
-/// What an export of a smaller type must reach, since it cannot meet fp32 tolerances.
-#[derive(Clone, Copy, Debug)]
-pub struct Thresholds {
-    pub name: &'static str,
+/// What an export of a smaller type may lose.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Budget {
     pub cosine: f64,
     /// For caches and other outputs of single layers, which only feed what is served.
     pub layer_cosine: f64,
-    /// How far the length of an output's values may be off.
-    pub scale: f64,
+    /// How far the norm may be off, as a share of the reference's.
+    pub norm: f64,
     /// The share of clear decisions, and of samples, on which both sides must agree.
     pub agreement: f64,
 }
 
-impl Thresholds {
-    pub fn of(element: Element) -> Self {
-        match element {
-            Element::Float16 => {
-                Self { name: "fp16", cosine: 0.9995, layer_cosine: 0.999, scale: 0.01, agreement: 0.99 }
-            }
-            _ => Self { name: "int8", cosine: 0.95, layer_cosine: 0.85, scale: 0.15, agreement: 0.9 },
+/// What the reference gave for an output in the first case, a short text.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Baseline {
+    /// The root mean square of its values. It tells how large they usually are, which a row near a tie does not.
+    pub size: f64,
+    /// The largest distance of f32 from f64. A row of a few numbers may round well by luck, so none gets less.
+    pub rounding: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Passes,
+    /// Elements are beyond the tolerance, but no further from f64 than rounding takes them.
+    PassesAsRounding,
+    Fails,
+}
+
+impl Rule {
+    /// A tolerance that the user gives is final, in any type.
+    pub fn of(tolerance: Tolerance, precision: Precision) -> Self {
+        match Budget::of(precision) {
+            Some(budget) if !tolerance.is_given() => Self::Lossy(budget),
+            _ => Self::Elementwise(tolerance),
+        }
+    }
+
+    pub fn for_port(port: &Port, settings: &Settings, precision: Precision) -> Self {
+        Self::of(settings.tolerance_of(&port.name), precision)
+    }
+}
+
+impl Budget {
+    pub fn of(precision: Precision) -> Option<Self> {
+        match precision {
+            Precision::Fp32 => None,
+            Precision::Fp16 => Some(Self { cosine: 0.9995, layer_cosine: 0.999, norm: 0.01, agreement: 0.99 }),
+            Precision::Int8 => Some(Self { cosine: 0.95, layer_cosine: 0.85, norm: 0.15, agreement: 0.9 }),
         }
     }
 }
 
-/// An output of one call, from both sides.
-pub struct Pair<'a> {
-    pub output: &'a Output,
-    pub shape: &'a [usize],
-    pub onnx: &'a [f32],
-    pub reference: &'a [f32],
-    pub blocks: &'a [Range<usize>],
-    /// Where the values are a sample, the index of each in the whole output.
-    pub sampled: Option<&'a [u32]>,
-}
-
-/// Outputs of an encoder and its decoder may share a name, and the decoder's stages share their outputs.
-pub type Key = (bool, String);
-
-pub fn key(output: &Output) -> Key {
-    (output.stage == Stage::Encoder, output.name.clone())
-}
-
-#[derive(Default)]
-struct Tally {
-    differences: Differences,
-    worst: Option<WorstElement>,
-    /// The lowest cosine of a call that was large enough to have a telling one.
-    lowest_cosine: Option<f64>,
-    /// Clear decisions that agree, and all of them.
-    decisions: (u64, u64),
-    /// How far libtorch's f32 got from its f64.
-    floor: Option<f64>,
-    /// How far the export got from f64, in the calls that were beyond tolerance.
-    distance: f64,
-    /// Such calls that have no f64 result.
-    unexplained: usize,
-}
-
-pub struct Judge<'a> {
-    settings: &'a Settings,
-    pub reduced: Option<Thresholds>,
-    order: Vec<Key>,
-    tallies: BTreeMap<Key, Tally>,
-}
-
-impl<'a> Judge<'a> {
-    pub fn new(settings: &'a Settings, reduced: Option<Thresholds>) -> Self {
-        Self { settings, reduced, order: Vec::new(), tallies: BTreeMap::new() }
-    }
-
-    fn tolerance(&self, name: &str) -> Tolerance {
-        self.settings.tolerance_of(name)
-    }
-
-    /// The thresholds that take the place of an output's tolerance, if any do.
-    fn thresholds(&self, name: &str) -> Option<Thresholds> {
-        self.reduced.filter(|_| !self.tolerance(name).is_given())
-    }
-
-    pub fn measure(&self, pair: &Pair<'_>) -> Differences {
-        Differences::of(pair.onnx, pair.reference, pair.blocks, self.tolerance(&pair.output.name).values())
-    }
-
-    /// A quick look at whether every element is within tolerance, or need not be.
-    pub fn is_close(&self, pair: &Pair<'_>) -> bool {
-        let tolerance = self.tolerance(&pair.output.name).values();
-        self.thresholds(&pair.output.name).is_some()
-            || compare::count_beyond(pair.onnx, pair.reference, pair.blocks, tolerance) == 0
-    }
-
-    /// Returns the largest difference, and whether any element is beyond tolerance.
-    pub fn observe(&mut self, case: &str, pair: &Pair<'_>) -> (f64, bool) {
-        let (found, is_reduced) = (self.measure(pair), self.thresholds(&pair.output.name).is_some());
-        let (largest, is_beyond) = (found.max_abs, found.failed > 0 && !is_reduced);
-        if !self.tallies.contains_key(&key(pair.output)) {
-            self.order.push(key(pair.output));
+pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) -> Verdict {
+    match rule {
+        Rule::Elementwise(_) if found.differences.beyond == 0 => Verdict::Passes,
+        Rule::Elementwise(tolerance) if !tolerance.is_given() && is_rounding(found, baseline) => {
+            Verdict::PassesAsRounding
         }
-        let tally = self.tallies.entry(key(pair.output)).or_default();
-        if let Some(worst) = found.worst.filter(|_| found.is_worse_than(&tally.differences)) {
-            let index = unravel(pair.sampled.map_or(worst.index, |indices| indices[worst.index] as usize), pair.shape);
-            tally.worst = Some(WorstElement { case: case.into(), index, onnx: worst.onnx, reference: worst.reference });
-        }
-        if is_reduced && pair.sampled.is_none() && pair.output.name == names::LOGITS {
-            let clear = pair
-                .blocks
-                .iter()
-                .filter_map(|block| agrees(&pair.onnx[block.clone()], &pair.reference[block.clone()]));
-            tally.decisions = clear.fold(tally.decisions, |(same, all), agrees| (same + u64::from(agrees), all + 1));
-        }
-        if found.compared >= TELLING_ELEMENTS {
-            tally.lowest_cosine = Some(found.cosine().min(tally.lowest_cosine.unwrap_or(1.0)));
-        }
-        tally.differences = std::mem::take(&mut tally.differences).merge(found);
-        tally.unexplained += usize::from(is_beyond);
-        (largest, is_beyond)
-    }
-
-    /// Adds the f64 result of a call. Returns the export's distance from it.
-    pub fn refine(&mut self, pair: &Pair<'_>, exact: &[f64], was_beyond: bool) -> f64 {
-        self.raise_floor(&key(pair.output), compare::distance(pair.reference, exact, pair.blocks));
-        let Some(tally) = self.tallies.get_mut(&key(pair.output)).filter(|_| was_beyond) else { return 0.0 };
-        let distance = compare::distance(pair.onnx, exact, pair.blocks);
-        (tally.distance, tally.unexplained) = (tally.distance.max(distance), tally.unexplained.saturating_sub(1));
-        distance
-    }
-
-    pub fn raise_floor(&mut self, key: &Key, floor: f64) {
-        // A reference that is not finite excuses nothing.
-        if let Some(tally) = self.tallies.get_mut(key).filter(|_| floor.is_finite()) {
-            tally.floor = Some(tally.floor.unwrap_or(0.0).max(floor));
-        }
-    }
-
-    /// How far from f64 an output may be.
-    pub fn allowance(&self, key: &Key) -> f64 {
-        let floor = self.tallies.get(key).and_then(|tally| tally.floor);
-        floor.filter(|_| !self.tolerance(&key.1).is_given()).map_or(0.0, |floor| ROUNDING_FACTOR * floor)
-    }
-
-    /// Whether f64 results of further cases could still change the verdict or its diagnosis.
-    pub fn is_in_doubt(&self) -> bool {
-        self.tallies.values().any(|tally| tally.distance > ROUNDING_FACTOR * tally.floor.unwrap_or(0.0))
-    }
-
-    pub fn reports(&self) -> Vec<OutputReport> {
-        let shares_name = |key: &Key| key.0 && self.tallies.contains_key(&(false, key.1.clone()));
-        let report = |key: &Key| {
-            let (tally, tolerance) = (self.tallies.get(key)?, self.tolerance(&key.1));
-            let (found, (rtol, atol)) = (&tally.differences, tolerance.values());
-            let rounding =
-                tally.floor.filter(|_| found.failed > 0 && tally.unexplained == 0 && self.thresholds(&key.1).is_none());
-            let rounding = rounding.map(|floor| Rounding {
-                onnx: tally.distance,
-                reference: floor,
-                explains: tally.distance <= ROUNDING_FACTOR * floor,
-            });
-            let agreement = (tally.decisions.1 > 0).then(|| tally.decisions.0 as f64 / tally.decisions.1 as f64);
-            // The longest case would drown a fault that only a short one shows.
-            let cosine = found.cosine().min(tally.lowest_cosine.unwrap_or(1.0));
-            let passed = match self.thresholds(&key.1) {
-                Some(least) => {
-                    cosine >= if names::per_layer(&key.1).is_some() { least.layer_cosine } else { least.cosine }
-                        && (found.scale() - 1.0).abs() <= least.scale
-                        && agreement.is_none_or(|share| share >= least.agreement)
-                }
-                None => {
-                    found.failed == 0 || (!tolerance.is_given() && rounding.is_some_and(|rounding| rounding.explains))
-                }
-            };
-            Some(OutputReport {
-                name: if shares_name(key) { format!("encoder.{}", key.1) } else { key.1.clone() },
-                passed: passed && found.compared > 0,
-                compared: found.compared,
-                beyond_tolerance: found.failed,
-                max_abs: found.max_abs,
-                max_rel: found.max_rel,
-                rtol,
-                atol,
-                atol_needed: found.worst.map_or(0.0, |worst| worst.needs()),
-                worst: tally.worst.clone(),
-                rounding,
-                cosine,
-                scale: found.scale(),
-                agreement,
-                histogram: found.histogram.into(),
-            })
-        };
-        self.order.iter().filter_map(report).collect()
+        Rule::Lossy(budget) if is_within_budget(port, budget, found, baseline) => Verdict::Passes,
+        _ => Verdict::Fails,
     }
 }
 
-/// Whether both sides have the same top. Nothing if the reference's runner-up is over a third as likely.
-fn agrees(onnx: &[f32], reference: &[f32]) -> Option<bool> {
-    let best = top(reference.iter().copied());
-    let others = reference.iter().enumerate().filter(|(at, _)| *at != best).map(|(_, &logit)| logit);
-    (reference[best] - others.reduce(f32::max)? > 3_f32.ln()).then(|| top(onnx.iter().copied()) == best)
+/// Whether rounding explains every element that is beyond the tolerance. Each row has an allowance of its own, so that
+/// one which rounds badly excuses no other.
+pub fn is_rounding(found: &Measurement, baseline: Baseline) -> bool {
+    let explains = |row: &RowMeasurement, rounding: Rounding| {
+        let ceiling = ROUNDING_CEILING * row.moments.reference_size().max(baseline.size);
+        let allowance = ROUNDING_FACTOR * rounding.reference.max(baseline.rounding);
+        rounding.export <= allowance.min(ceiling)
+    };
+    let mut rows = found.rows.iter().filter(|row| row.beyond > 0);
+    rows.all(|row| row.rounding.is_some_and(|rounding| explains(row, rounding)))
 }
 
-fn unravel(mut flat: usize, shape: &[usize]) -> Vec<usize> {
-    let mut index = vec![0; shape.len()];
-    for (at, &length) in index.iter_mut().zip(shape).rev() {
-        (*at, flat) = (flat % length.max(1), flat / length.max(1));
+fn is_within_budget(port: &Port, budget: &Budget, found: &Measurement, baseline: Baseline) -> bool {
+    let least_cosine = if port.meaning.is_per_layer() { budget.layer_cosine } else { budget.cosine };
+    let row_is_close = |row: &RowMeasurement| {
+        row.moments.error() <= ROW_FACTOR * error_at(least_cosine) * size(port, &row.moments, baseline)
+    };
+    if !found.rows.iter().all(row_is_close) {
+        return false;
     }
-    index
+    // Which samples share a batch is an accident. Their decisions are counted over the whole file.
+    if found.is_batch_of_samples {
+        return true;
+    }
+    let whole = found.moments();
+    let is_aligned = whole.cosine() >= least_cosine && (whole.norm_ratio() - 1.0).abs() <= budget.norm;
+    let is_near = whole.count < FEW_ELEMENTS && whole.error() <= budget.norm * size(port, &whole, baseline);
+    let decides_alike = found.decisions.agreement().is_none_or(|share| share >= budget.agreement);
+    (is_aligned || is_near) && decides_alike
+}
+
+/// What an error is compared with: the values' own size, or where they are few, their usual size if that is larger.
+fn size(port: &Port, moments: &Moments, baseline: Baseline) -> f64 {
+    if moments.count >= FEW_ELEMENTS {
+        return moments.reference_size();
+    }
+    // Logits have a unit: a change well under 1 moves no probability far.
+    let unit = if matches!(port.meaning, Meaning::SoftmaxLogits | Meaning::SigmoidLogits) { 1.0 } else { 0.0 };
+    moments.reference_size().max(baseline.size).max(unit)
+}
+
+/// The distance between two unit vectors that have this cosine.
+fn error_at(cosine: f64) -> f64 {
+    (2.0 * (1.0 - cosine)).sqrt()
+}
+
+/// How far a row of an export's embedding table may be from the checkpoint's, whose row has this `norm`.
+pub fn table_row_limit(rule: &Rule, columns: usize, norm: f64, usual_norm: f64) -> f64 {
+    match rule {
+        Rule::Elementwise(tolerance) if tolerance.is_given() => {
+            tolerance.absolute() * (columns as f64).sqrt() + tolerance.relative() * norm
+        }
+        // Nothing is computed on the way into a table, so there is no rounding to add up.
+        Rule::Elementwise(tolerance) => tolerance.absolute() + tolerance.relative() * norm,
+        // One scale may serve the whole table, so a small row is as far off as any.
+        Rule::Lossy(budget) => error_at(budget.cosine) * norm.max(usual_norm / 2.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_interface::{Arrays, Axis, Dtype};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::measure::Comparison;
+
+    const DEFAULT: Rule = Rule::Elementwise(Tolerance { rtol: None, atol: None });
+
+    fn int8() -> Rule {
+        Rule::of(Tolerance::default(), Precision::Int8)
+    }
+
+    /// Each slice is a row. `exact` is the f64 result.
+    fn verdict(meaning: Meaning, rule: Rule, export: &[&[f32]], reference: &[&[f32]], exact: &[&[f64]]) -> Verdict {
+        let shape = [export.len(), export[0].len()];
+        let axes = vec![Axis::Batch, Axis::Fixed(shape[1])];
+        let port = Port { name: "y".into(), dtype: Dtype::Float, axes, meaning, mask: None, required: true };
+        let (export, reference, exact) = (export.concat(), reference.concat(), exact.concat());
+        let positions = port.positions(&Arrays::new(), &shape).unwrap();
+        let comparison =
+            Comparison { port: &port, shape: &shape, positions: &positions, export: &export, reference: &reference };
+        let tolerance = if let Rule::Elementwise(tolerance) = rule { tolerance } else { Tolerance::default() };
+        let mut found = comparison.measure(tolerance, (!exact.is_empty()).then_some(&exact[..]));
+        found.decisions = comparison.decisions();
+        judge(&port, &rule, &found, Baseline::default())
+    }
+
+    #[test]
+    fn rounding_passes_only_under_the_default_tolerance() {
+        let of = |rule, exact| verdict(Meaning::Hidden, rule, &[&[1.004, 2.0]], &[&[1.001, 2.0]], exact);
+        assert_eq!(of(DEFAULT, &[&[1.0, 2.0]]), Verdict::PassesAsRounding);
+        assert_eq!(of(DEFAULT, &[&[1.001, 2.0]]), Verdict::Fails);
+        assert_eq!(of(DEFAULT, &[]), Verdict::Fails);
+        assert_eq!(of(Rule::Elementwise(Tolerance { atol: Some(1e-4), rtol: None }), &[&[1.0, 2.0]]), Verdict::Fails);
+        assert_eq!(of(Rule::Elementwise(Tolerance { atol: Some(1e-2), rtol: None }), &[]), Verdict::Passes);
+    }
+
+    #[test]
+    fn a_row_that_rounds_badly_excuses_no_other() {
+        let found = verdict(Meaning::Hidden, DEFAULT, &[&[1.003], &[1.003]], &[&[1.001], &[1.0]], &[&[1.0], &[1.0]]);
+        assert_eq!(found, Verdict::Fails);
+    }
+
+    #[test]
+    fn the_allowance_has_a_ceiling() {
+        assert_eq!(verdict(Meaning::Hidden, DEFAULT, &[&[1.05]], &[&[0.9]], &[&[1.0]]), Verdict::Fails);
+    }
+
+    #[test]
+    fn only_what_a_softmax_reads_may_be_offset() {
+        let of = |meaning| verdict(meaning, int8(), &[&[4.0, 2.0, 3.0]], &[&[1.0, -1.0, 0.0]], &[]);
+        assert_eq!(of(Meaning::SoftmaxLogits), Verdict::Passes);
+        for meaning in [Meaning::Hidden, Meaning::Embedding, Meaning::SigmoidLogits, Meaning::Scores] {
+            assert_eq!(of(meaning), Verdict::Fails);
+        }
+    }
+
+    #[test]
+    fn a_few_logits_are_judged_and_a_near_tie_may_flip() {
+        let of =
+            |export: &[f32], reference: &[f32]| verdict(Meaning::SoftmaxLogits, int8(), &[export], &[reference], &[]);
+        assert_eq!(of(&[0.0, 0.0], &[0.5, -0.5]), Verdict::Fails);
+        assert_eq!(of(&[-0.02, 0.02], &[0.02, -0.02]), Verdict::Passes);
+    }
+
+    #[test]
+    fn a_clear_decision_must_hold_however_good_the_cosine() {
+        let reference: &[f32] = &[6.0, 4.0, -9.0, -9.0, -9.0];
+        assert_eq!(
+            verdict(Meaning::SoftmaxLogits, int8(), &[&[4.0, 6.0, -9.0, -9.0, -9.0]], &[reference], &[]),
+            Verdict::Fails
+        );
+        assert_eq!(verdict(Meaning::SigmoidLogits, int8(), &[&[-0.1, -20.0]], &[&[1.5, -20.0]], &[]), Verdict::Fails);
+        assert_eq!(verdict(Meaning::Scores, int8(), &[&[-11.0], &[-9.0]], &[&[-9.0], &[-11.0]], &[]), Verdict::Fails);
+    }
+
+    #[test]
+    fn a_blank_row_fails_among_many_right_ones() {
+        let reference = [&[0.5_f32, -0.5, 1.0][..]; 40];
+        let mut export = reference;
+        export[7] = &[0.0; 3];
+        assert_eq!(verdict(Meaning::Hidden, int8(), &export, &reference, &[]), Verdict::Fails);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_further_row_never_turns_a_failure_into_a_pass(errors in prop::array::uniform4(-3e-3..3e-3_f32)) {
+            let [export, reference, other_export, other_reference] = errors.map(|error| [1.0 + error]);
+            let alone = verdict(Meaning::Hidden, DEFAULT, &[&export], &[&reference], &[&[1.0]]);
+            let both = verdict(Meaning::Hidden, DEFAULT, &[&export, &other_export], &[&reference, &other_reference], &[&[1.0], &[1.0]]);
+            prop_assert!(alone != Verdict::Fails || both == Verdict::Fails);
+        }
+    }
 }

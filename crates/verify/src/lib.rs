@@ -1,23 +1,25 @@
-//! Holds an ONNX export to a reference: cases, comparison, fault location, metrics and reports.
+//! Holds an ONNX export to a reference: cases, measurements, the verdict, fault location, recordings and reports.
 //!
-//! Nothing here knows a family's name, or how a reference computes.
+//! A check runs each [`Case`] on both sides, measures each output (`measure`), and has `judge` rule on each measurement.
+//! `findings` adds those up into the report. Nothing here knows a family, our graphs, or how a reference computes.
 
 mod cases;
 mod check;
-mod compare;
 mod diagnose;
-mod frame;
-mod interface;
+mod findings;
 mod judge;
 mod locate;
+mod measure;
 mod recording;
 pub mod report;
 mod samples;
-mod score;
 mod settings;
+mod subject;
+mod tables;
 
 pub use cases::{Case, CaseKind, Plan};
-pub use check::{Live, Prepared, Subject};
-pub use interface::Interface;
-pub use recording::Recording;
+pub use check::{LiveCheck, Prepared};
+pub use recording::{Pinned, Recording};
 pub use settings::{Samples, Settings, Tolerance};
+pub use subject::Subject;
+pub use tables::check_tables;

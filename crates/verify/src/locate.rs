@@ -1,18 +1,15 @@
 //! Finds the first module whose output diverges: by name in our exports, and by value in others'.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::collections::HashSet;
 
 use lockstep_error::Result;
-use lockstep_graph::Array;
+use lockstep_interface::{Array, Call, ModuleOutput, Positions, Reference};
 use lockstep_onnx::proto::Node;
-use lockstep_session::Feed;
+use lockstep_session::Part;
 use rayon::prelude::*;
 
-use crate::frame::Frame;
-use crate::interface::Role;
+use crate::Subject;
 use crate::report::Layer;
-use crate::{Live, Subject};
 
 /// The relative error up to which two values are the same but for rounding.
 const SAME: f64 = 2e-5;
@@ -39,87 +36,117 @@ const ENDINGS: [&str; 16] = [
 ];
 
 #[derive(Default)]
-pub struct Found {
+pub struct Location {
     pub layers: Vec<Layer>,
-    /// The module, and the value of the export that comes nearest to it.
-    pub first_divergence: Option<(String, Option<String>)>,
+    pub first_divergence: Option<FirstDivergence>,
 }
 
-pub fn compare_modules(live: &mut Live<'_>, subject: &Subject<'_>, feed: &Feed) -> Result<Found> {
-    let Some((_, graph)) = live.model.graphs.iter().find(|(stage, _)| *stage == feed.stage) else {
-        return Ok(Found::default());
-    };
-    let modules: HashMap<_, _> = graph.modules().collect();
-    let part = subject.export.part(feed.stage);
-    let is_ours = part.model.producer_name == "lockstep";
-    // A module that is also an output has the output's name.
-    let mut aliases: HashMap<&str, String> = modules.keys().map(|module| (*module, module.to_string())).collect();
-    for (name, id) in graph.outputs.iter().rev() {
-        aliases.extend(graph.nodes[*id].module.as_deref().zip(part.output(name).map(|value| value.name.clone())));
+pub struct FirstDivergence {
+    pub module: String,
+    /// In another tool's export, the value that comes nearest to the module's.
+    pub value: Option<String>,
+}
+
+/// The value of the export that stands for a module's output.
+struct Match<'a> {
+    /// The module's place in the trace.
+    module: usize,
+    value: &'a str,
+    error: f64,
+}
+
+pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call: &Call) -> Result<Location> {
+    if !reference.abilities().trace {
+        return Ok(Location::default());
     }
-    let names: HashSet<_> = aliases.values().map(String::as_str).collect();
-    let wanted = |node: &Node| {
-        if is_ours {
-            node.output.iter().any(|name| names.contains(plain(name)))
-        } else {
-            ENDINGS.contains(&node.op_type.as_str())
-        }
+    let modules = reference.trace(call.stage, &call.inputs)?;
+    let part = subject.export.part(call.stage);
+    let has_our_names = part.is_by_lockstep();
+    let names: Vec<&str> = modules.iter().map(|module| name_in_our_export(module, part)).collect();
+    let known: HashSet<&str> = names.iter().copied().collect();
+    let is_wanted = |node: &Node| match has_our_names {
+        true => node.output.iter().any(|name| known.contains(without_branch(name))),
+        false => ENDINGS.contains(&node.op_type.as_str()),
     };
     // A graph that cannot be probed still has its verdict.
-    let Ok(values) = part.probe(subject.runtime, &feed.inputs, wanted) else { return Ok(Found::default()) };
+    let values = match part.probe(subject.runtime, &call.inputs, is_wanted) {
+        Ok(values) => values,
+        Err(cause) => {
+            tracing::info!("the values inside the graph cannot be had: {cause}");
+            return Ok(Location::default());
+        }
+    };
 
-    let frame = Frame::of(feed, live.plan.interface.facts.blind_padding);
-    let mut measured = Vec::new();
-    for (module, expected) in live.reference.trace(feed.stage, &feed.inputs)? {
-        let (Some(&id), Array::F32(expected)) = (modules.get(module.as_str()), expected) else { continue };
-        let axes: Vec<_> = graph.nodes[id].ty.shape.iter().map(Role::of).collect();
-        // What all rows share, such as a position embedding, has no padding.
-        let blocks = if axes.first() == Some(&Role::Rows) {
-            frame.blocks(&axes, expected.shape())
-        } else {
-            Vec::from_iter(Some(0..expected.len()))
-        };
-        let candidates = values.par_iter().filter(|(name, _)| !is_ours || plain(name) == aliases[module.as_str()]);
-        let errors =
-            candidates.filter_map(|(name, actual)| Some((error(actual, expected.as_slice()?, &blocks)?, name)));
-        if let Some((error, name)) = errors.min_by(|a, b| a.0.total_cmp(&b.0)) {
-            measured.push((id, Layer { module, error }, name));
+    let mut matches = Vec::new();
+    for (place, module) in modules.iter().enumerate() {
+        let Array::F32(expected) = &module.value else { continue };
+        let positions = module.port.positions(&call.inputs, expected.shape())?;
+        let candidates = values.par_iter().filter(|(name, _)| !has_our_names || without_branch(name) == names[place]);
+        let measured = candidates.filter_map(|(name, actual)| {
+            Some(Match { module: place, value: name, error: relative_error(actual, expected.as_slice()?, &positions)? })
+        });
+        matches.extend(measured.min_by(|a, b| a.error.total_cmp(&b.error)));
+    }
+    if !has_our_names {
+        let is_right = known_to_be_right(&modules, &matches);
+        matches.retain(|found| found.error <= SAME || !is_right[found.module]);
+    }
+
+    let name = |found: &Match<'_>| modules[found.module].port.name.clone();
+    let first_divergence = matches.iter().find(|found| found.error > SAME).map(|found| FirstDivergence {
+        module: name(found),
+        value: (!has_our_names && found.error < UNRELATED).then(|| found.value.into()),
+    });
+    let layers = matches.iter().map(|found| Layer { module: name(found), error: found.error }).collect();
+    Ok(Location { layers, first_divergence })
+}
+
+/// A module that is also an output has the output's name.
+fn name_in_our_export<'a>(module: &'a ModuleOutput, part: &'a Part) -> &'a str {
+    let output = module.output.as_ref().and_then(|name| part.output(name));
+    output.map_or(&module.port.name, |value| &value.name)
+}
+
+/// Without the prefix that outputs have inside a merged decoder's branches. No module's path has a slash.
+fn without_branch(name: &str) -> &str {
+    name.split_once('/').map_or(name, |(_, inner)| inner)
+}
+
+/// Another tool's graph may have no value for a module. What a later, matching one was computed from is right.
+fn known_to_be_right(modules: &[ModuleOutput], matches: &[Match<'_>]) -> Vec<bool> {
+    let mut is_right = vec![false; modules.len()];
+    for found in matches {
+        is_right[found.module] = found.error <= SAME;
+    }
+    for (place, module) in modules.iter().enumerate().rev() {
+        if is_right[place] {
+            for &source in &module.sources {
+                is_right[source] = true;
+            }
         }
     }
-
-    // Another tool's graph may have no value for a module. What a later, matching one was computed from is right.
-    let vouched =
-        graph.ancestry(measured.iter().filter(|(_, layer, _)| layer.error <= SAME && !is_ours).map(|(id, ..)| *id));
-    let first = measured.iter().find(|(id, layer, _)| layer.error > SAME && !vouched[*id]);
-    let first_divergence = first.map(|(_, layer, name)| {
-        (layer.module.clone(), (!is_ours && layer.error < UNRELATED).then(|| name.to_string()))
-    });
-    let layers = measured
-        .into_iter()
-        .filter(|(id, layer, _)| layer.error <= SAME || !vouched[*id])
-        .map(|(_, layer, _)| layer)
-        .collect();
-    Ok(Found { layers, first_divergence })
+    is_right
 }
 
-/// Without the prefix that outputs have inside a merged decoder's branches.
-fn plain(name: &str) -> &str {
-    name.trim_start_matches("first_step/").trim_start_matches("next_step/")
-}
-
-/// The length of the difference over the length of `expected`. Nothing if `actual` cannot be the same value: it must
-/// have all of the elements, or only those at real tokens, as after `--optimize`.
-fn error(actual: &Array, expected: &[f32], blocks: &[Range<usize>]) -> Option<f64> {
+/// The norm of the difference over the norm of `expected`. Nothing if `actual` cannot be the same value: it must have
+/// all of the elements, or only those at real tokens, as after `--optimize`.
+fn relative_error(actual: &Array, expected: &[f32], positions: &Positions) -> Option<f64> {
     let Array::F32(actual) = actual else { return None };
-    let (actual, real) = (actual.as_slice()?, blocks.iter().map(Range::len).sum());
-    if real == 0 || ![expected.len(), real].contains(&actual.len()) {
+    let (actual, counted) = (actual.as_slice()?, positions.count());
+    let is_packed = actual.len() == counted;
+    if counted == 0 || !(is_packed || actual.len() == expected.len()) {
         return None;
     }
-    let (mut gap, mut size) = (0.0, f64::MIN_POSITIVE);
-    for (packed, at) in blocks.iter().cloned().flatten().enumerate() {
-        let (ours, theirs) =
-            (f64::from(actual[if actual.len() == real { packed } else { at }]), f64::from(expected[at]));
-        (gap, size) = (gap + (ours - theirs).powi(2), size + theirs * theirs);
+    let (mut error_squares, mut squares) = (0.0, f64::MIN_POSITIVE);
+    for (packed, index) in positions.array_indices().enumerate() {
+        let (actual, expected) = (actual[if is_packed { packed } else { index }], expected[index]);
+        if actual != expected {
+            error_squares += (f64::from(actual) - f64::from(expected)).powi(2);
+        }
+        if expected.is_finite() {
+            squares += f64::from(expected).powi(2);
+        }
     }
-    Some(if gap.is_finite() { (gap / size).sqrt().min(f64::from(f32::MAX)) } else { f32::MAX.into() })
+    // `min` also turns NaN into the largest error.
+    Some((error_squares / squares).sqrt().min(f32::MAX.into()))
 }

@@ -2,34 +2,39 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Backend, Task, names};
+use lockstep_interface::{Arithmetic, Axis, Backend, Interface, Meaning, Port, Stage, Task, TokenRow};
 use lockstep_metrics::{Goal, Item, Lengths, Reading, Scorer};
-use ndarray::{ArrayViewD, Axis, Slice};
+use ndarray::{ArrayD, ArrayViewD, Slice};
 
-use crate::cases::{Row, Step};
-use crate::interface::Role;
-use crate::score::Score;
-use crate::{Case, CaseKind, Interface, Live, Samples};
+use crate::cases::Step;
+use crate::findings::Findings;
+use crate::judge::Budget;
+use crate::{CaseKind, LiveCheck, Samples};
 
 /// Rows are sorted by length within this many batches, which spares most padding.
 const SORTED_BATCHES: usize = 16;
 const QUESTION_WINDOW: usize = 384;
 /// A batch is cut short where its output for the vocabulary would pass this many elements.
-const MOST_LOGITS: usize = 1 << 26;
-const MOST_TOKENS: usize = 1 << 14;
+const MAX_LOGITS: usize = 1 << 26;
+const MAX_TOKENS: usize = 1 << 14;
 
-pub fn check(live: &mut Live<'_>, onnx: &mut dyn Backend, samples: &Samples, score: &mut Score<'_>) -> Result<()> {
-    let (interface, tokenizer, settings) = (live.plan.interface, live.plan.require_tokenizer()?, live.plan.settings);
+pub fn check<'a>(
+    check: &mut LiveCheck<'a>,
+    export: &mut dyn Backend,
+    samples: &Samples,
+    findings: &mut Findings<'a>,
+) -> Result<()> {
+    let (interface, tokenizer, settings) = (check.plan.interface, check.plan.require_tokenizer()?, check.plan.settings);
     let goal = goal(interface);
     let usual = if goal == Goal::Answer { QUESTION_WINDOW } else { usize::MAX };
-    let longest = samples.max_length.unwrap_or(usual).min(live.plan.limit);
+    let longest = samples.max_length.unwrap_or(usual).min(check.plan.limit);
     let lengths = Lengths { longest, window_overlap: samples.window_overlap, question: samples.question_length };
     let bar = if settings.progress { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
     let style = ProgressStyle::with_template("{spinner} {pos} samples, {elapsed}").map_err(Error::environment)?;
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
 
     let scorer = Scorer::new(goal, interface.facts.labels.clone());
-    let mut stream = Stream { live, onnx, score, samples, goal, scorer, bar, items: Vec::new(), done: 0 };
+    let mut stream = Stream { check, export, findings, samples, goal, scorer, bar, items: Vec::new(), done: 0 };
     samples.file.for_each(&mut |sample| {
         let place = stream.place(stream.items.len());
         stream.items.push(Item::new(goal, sample, tokenizer, lengths).map_err(|error| error.within(place))?);
@@ -38,13 +43,14 @@ pub fn check(live: &mut Live<'_>, onnx: &mut dyn Backend, samples: &Samples, sco
     stream.flush()?;
 
     let (scores, done) = (stream.scorer.finish(), stream.done);
-    let report = &mut *score.report;
+    let precision = findings.subject().precision;
+    let report = &mut *findings.report;
     report.samples = done;
     for (name, share) in &scores.agreement {
-        if let Some(least) = score.judge.reduced.filter(|least| *share < least.agreement) {
+        if let Some(budget) = Budget::of(precision).filter(|budget| *share < budget.agreement) {
             report.problem(format!(
-                "the sides agree on {share:.4} in {name}, and {} needs {}",
-                least.name, least.agreement
+                "the sides agree on {share:.4} in {name}, and {precision} needs {}",
+                budget.agreement
             ));
         }
     }
@@ -80,10 +86,10 @@ fn goal(interface: &Interface) -> Goal {
     }
 }
 
-struct Stream<'s, 'l, 'r> {
-    live: &'s mut Live<'l>,
-    onnx: &'s mut dyn Backend,
-    score: &'s mut Score<'r>,
+struct Stream<'s, 'a> {
+    check: &'s mut LiveCheck<'a>,
+    export: &'s mut dyn Backend,
+    findings: &'s mut Findings<'a>,
     samples: &'s Samples,
     goal: Goal,
     scorer: Scorer,
@@ -92,99 +98,147 @@ struct Stream<'s, 'l, 'r> {
     done: usize,
 }
 
-impl Stream<'_, '_, '_> {
+impl Stream<'_, '_> {
     fn place(&self, item: usize) -> String {
         format!("{}: sample {}", self.samples.file.path.display(), self.done + item + 1)
     }
 
+    /// Runs the samples that have piled up, and scores them in their order.
     fn flush(&mut self) -> Result<()> {
         let items = std::mem::take(&mut self.items);
         let mut rows = Vec::new();
-        for (at, item) in items.iter().enumerate() {
-            self.score.report.truncated += usize::from(item.rows.iter().any(|row| row.truncated));
-            for (part, encoded) in item.rows.iter().enumerate() {
-                rows.push((at, part, self.live.plan.row(encoded).map_err(|error| error.within(self.place(at)))?));
+        for (item, sample) in items.iter().enumerate() {
+            self.findings.report.truncated += usize::from(sample.rows.iter().any(|row| row.truncated));
+            for (part, encoded) in sample.rows.iter().enumerate() {
+                let tokens = self.check.plan.users_row(encoded).map_err(|error| error.within(self.place(item)))?;
+                rows.push(SampleRow { item, part, tokens });
             }
         }
-        rows.sort_by_key(|(.., row)| std::cmp::Reverse(row.len()));
+        rows.sort_by_key(|row| std::cmp::Reverse(row.tokens.len()));
 
-        let mut readings: Vec<_> = items.iter().map(|item| [(); 2].map(|()| vec![None; item.rows.len()])).collect();
-        let mut rest = &rows[..];
-        while let Some((first, _, longest)) = rest.first() {
+        let mut readings: Vec<Vec<Option<Readings>>> = items.iter().map(|item| vec![None; item.rows.len()]).collect();
+        let mut waiting = &rows[..];
+        while let Some(longest) = waiting.first() {
             let batch;
-            (batch, rest) = rest.split_at(self.batch_size(longest.len(), rest));
-            let sides = self.run(batch.iter().map(|(.., row)| row.clone()).collect(), &items[*first].text().first)?;
-            for (side, found) in sides.into_iter().enumerate() {
-                batch
-                    .iter()
-                    .zip(found)
-                    .for_each(|((item, part, _), reading)| readings[*item][side][*part] = Some(reading));
+            (batch, waiting) = waiting.split_at(self.batch_size(longest.tokens.len(), waiting));
+            for (row, found) in batch.iter().zip(self.run(batch, &items[longest.item].text().first)?) {
+                readings[row.item][row.part] = Some(found);
             }
-            self.bar.set_position((self.done + items.len() * (rows.len() - rest.len()) / rows.len()) as u64);
+            self.bar.set_position((self.done + items.len() * (rows.len() - waiting.len()) / rows.len()) as u64);
         }
-        for (at, (item, sides)) in items.iter().zip(readings).enumerate() {
+
+        for (at, (item, readings)) in items.iter().zip(readings).enumerate() {
             // A sample on which the graph failed has already failed the check.
-            if let [Some(reference), Some(onnx)] = sides.map(|side| side.into_iter().collect::<Option<Vec<_>>>()) {
-                self.scorer.observe(item, [&reference, &onnx]).map_err(|error| error.within(self.place(at)))?;
-            }
+            let Some(readings) = readings.into_iter().collect::<Option<Vec<_>>>() else { continue };
+            let (reference, export): (Vec<_>, Vec<_>) =
+                readings.into_iter().map(|both| (both.reference, both.export)).unzip();
+            self.scorer.observe(item, [&reference, &export]).map_err(|error| error.within(self.place(at)))?;
         }
         self.done += items.len();
         Ok(())
     }
 
-    fn batch_size(&self, length: usize, rest: &[(usize, usize, Row)]) -> usize {
-        let plan = &self.live.plan;
+    /// How many of the `waiting` rows go into the next batch. The first has this `length`.
+    fn batch_size(&self, length: usize, waiting: &[SampleRow]) -> usize {
+        let plan = &self.check.plan;
         let width = if self.goal == Goal::Tokens { plan.interface.facts.vocabulary } else { 1 };
-        let wanted = self.samples.batch_size.min(MOST_LOGITS / (length * width)).min(MOST_TOKENS / length).max(1);
+        let wanted = self.samples.batch_size.min(MAX_LOGITS / (length * width)).min(MAX_TOKENS / length).max(1);
         let may_pad = plan.allows(CaseKind::RightPadding) || plan.allows(CaseKind::LeftPadding);
         let size = plan.batch_size().unwrap_or(wanted) * plan.fixed_choices().unwrap_or(1);
-        rest.iter().take(size).take_while(|(.., row)| may_pad || row.len() == length).count()
+        waiting.iter().take(size).take_while(|row| may_pad || row.tokens.len() == length).count()
     }
 
-    /// Each side's reading of each row. Every choice is scored on its own, so choices can be batched like any rows.
-    fn run(&mut self, rows: Vec<Row>, text: &str) -> Result<[Vec<Reading>; 2]> {
-        let plan = &self.live.plan;
-        let (interface, choices) = (plan.interface, plan.fixed_choices().unwrap_or(1));
-        let mut sides = [Vec::new(), Vec::new()];
-        for mut case in plan.batches("samples", CaseKind::Text, rows, choices, plan.pads_left()) {
-            case.text = Some(text.into());
-            let expected = self.live.run_fast(std::slice::from_mut(&mut case))?.concat();
-            let actual = self.score.run(&mut case, self.onnx);
-            self.live.hold(self.score, &mut case, &expected, &actual)?;
-            for (side, steps) in sides.iter_mut().zip([&expected, &actual]) {
-                side.extend(read(self.goal, interface, &case, steps, &expected).unwrap_or_default());
+    /// Each row's readings, or none if the graph fails.
+    fn run(&mut self, batch: &[SampleRow], text: &str) -> Result<Vec<Readings>> {
+        let (interface, mut readings) = (self.check.plan.interface, Vec::new());
+        for mut case in self.check.plan.users_cases("samples", batch.iter().map(|row| row.tokens.clone()).collect())? {
+            (case.text, case.is_batch_of_samples) = (Some(text.into()), true);
+            let expected = self.check.run_case(&mut case, Arithmetic::Fast)?;
+            let actual = self.findings.run_export(&mut case, self.export);
+            let outcomes = self.check.compare(self.findings, &mut case, &expected, &actual)?;
+            let is_readable = !actual.is_empty() && outcomes.iter().all(|outcome| outcome.measured.is_ok());
+            self.findings.add(&case, outcomes);
+            if !is_readable {
+                return Ok(Vec::new());
             }
+            let ports = deciding_ports(interface, self.goal, &actual)?;
+            let reference = read(interface, self.goal, &ports, case.shape[0], &expected)?;
+            let export = read(interface, self.goal, &ports, case.shape[0], &actual)?;
+            readings
+                .extend(reference.into_iter().zip(export).map(|(reference, export)| Readings { reference, export }));
         }
-        Ok(sides)
+        Ok(readings)
     }
 }
 
-/// Nothing if the outputs are missing, or not shaped like the reference's.
-fn read(goal: Goal, interface: &Interface, case: &Case, steps: &[Step], expected: &[Step]) -> Option<Vec<Reading>> {
-    let ((feed, outputs), (_, expected)) = (steps.last()?, expected.last()?);
-    let skipped =
-        usize::from(interface.task == Task::SentenceEmbedding && outputs.contains_key(names::SENTENCE_EMBEDDING));
-    let deciding = interface.outputs_of(feed.stage).skip(skipped).take(if goal == Goal::Answer { 2 } else { 1 });
-    let arrays = deciding.map(|output| {
-        let array = outputs
-            .get(&output.name)
-            .filter(|array| Some(array.shape()) == expected.get(&output.name).map(|theirs| theirs.shape()))?;
-        let array = if goal == Goal::Choice {
-            array.to_f32().into_shape_with_order(vec![case.rows.len(), 1]).ok()?
-        } else {
-            array.to_f32()
-        };
-        Some((array, output.axes.get(1) == Some(&Role::Tokens) && !interface.has_encoder()))
-    });
-    let arrays: Vec<_> = arrays.collect::<Option<_>>()?;
-    let reading = |(at, row): (usize, &Row)| {
-        let first = row.attention_mask.iter().position(|&real| real != 0).unwrap_or(0);
-        let real = Slice::from(first..first + row.attention_mask.iter().sum::<i64>() as usize);
-        let views = arrays.iter().map(|(array, per_token)| {
-            let view = array.index_axis(Axis(0), at);
-            if *per_token { view.slice_axis_move(Axis(0), real) } else { view }
-        });
-        Reading::new(goal, &views.collect::<Vec<ArrayViewD<'_, f32>>>())
-    };
-    Some(case.rows.iter().enumerate().map(reading).collect())
+/// One of a sample's rows: it has one for each window or choice.
+struct SampleRow {
+    item: usize,
+    part: usize,
+    tokens: TokenRow,
+}
+
+#[derive(Clone)]
+struct Readings {
+    reference: Reading,
+    export: Reading,
+}
+
+/// The outputs that decide the goal, among those that the export gave.
+fn deciding_ports<'a>(interface: &'a Interface, goal: Goal, actual: &[Step]) -> Result<Vec<&'a Port>> {
+    let Some(last) = actual.last() else { return Ok(Vec::new()) };
+    let ports = interface.ports(last.call.stage)?.outputs.iter();
+    let mut ports: Vec<_> = ports.filter(|port| last.outputs.contains_key(&port.name)).collect();
+    if interface.task == Task::SentenceEmbedding {
+        ports.sort_by_key(|port| port.meaning != Meaning::Embedding);
+    }
+    ports.truncate(if goal == Goal::Answer { 2 } else { 1 });
+    Ok(ports)
+}
+
+/// What one side gave for each of the batch's `rows`, at its real tokens.
+fn read(interface: &Interface, goal: Goal, ports: &[&Port], rows: usize, steps: &[Step]) -> Result<Vec<Reading>> {
+    let steps: Vec<_> = steps.iter().filter(|step| step.call.stage != Stage::Encoder).collect();
+    let Some(last) = steps.last() else { return Ok(Vec::new()) };
+    let mut arrays = Vec::new();
+    for port in ports {
+        let mut array = last.output(&port.name)?.to_f32();
+        if goal == Goal::Choice {
+            // Each choice is scored on its own, so choices were batched like any rows.
+            array = array.into_shape_with_order(vec![rows, 1]).map_err(Error::input)?;
+        } else if port.axes.get(1) == Some(&Axis::Tokens) && interface.has_cache() {
+            array = join_tokens(port, &steps)?.into_shared();
+        }
+        arrays.push(array);
+    }
+
+    let mut readings = Vec::new();
+    for row in 0..rows {
+        let mut views: Vec<ArrayViewD<'_, f32>> = Vec::new();
+        for (port, array) in ports.iter().zip(&arrays) {
+            let view = array.index_axis(ndarray::Axis(0), row);
+            views.push(match real_tokens(port, last, row) {
+                Some(real) => view.slice_axis_move(ndarray::Axis(0), real),
+                None => view,
+            });
+        }
+        readings.push(Reading::new(goal, &views));
+    }
+    Ok(readings)
+}
+
+/// A port's values for the tokens of all calls.
+fn join_tokens(port: &Port, steps: &[&Step]) -> Result<ArrayD<f32>> {
+    let pieces = steps.iter().map(|step| Ok(step.output(&port.name)?.to_f32())).collect::<Result<Vec<_>>>()?;
+    let views: Vec<_> = pieces.iter().map(|piece| piece.view()).collect();
+    ndarray::concatenate(ndarray::Axis(1), &views).map_err(Error::input)
+}
+
+/// The run of a row's tokens that is not padding. Nothing if the port has no padded tokens.
+fn real_tokens(port: &Port, last: &Step, row: usize) -> Option<Slice> {
+    let mask = port.mask.as_ref().filter(|mask| mask.axes == [1])?;
+    let lockstep_interface::Array::I64(mask) = last.call.inputs.get(&mask.input)? else { return None };
+    let mask = mask.index_axis(ndarray::Axis(0), row);
+    let first = mask.iter().position(|&real| real != 0)?;
+    Some(Slice::from(first..first + mask.iter().filter(|&&real| real != 0).count()))
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use approx::abs_diff_eq;
+use lockstep_interface::Interface;
 use lockstep_text::SampleFile;
 use serde::{Deserialize, Serialize};
 
@@ -81,17 +83,28 @@ impl Settings {
 
     /// The most specific pattern counts.
     pub(crate) fn tolerance_of(&self, output: &str) -> Tolerance {
-        let own = self
-            .output_tolerances
-            .iter()
-            .filter(|(pattern, _)| names(pattern, output))
-            .max_by_key(|(pattern, _)| pattern.trim_end_matches('*').len());
-        let own = own.map(|(_, tolerance)| *tolerance).unwrap_or_default();
+        let matching = self.output_tolerances.iter().filter(|(pattern, _)| matches(pattern, output));
+        let most_specific = matching.max_by_key(|(pattern, _)| pattern.trim_end_matches('*').len());
+        let own = most_specific.map(|(_, tolerance)| *tolerance).unwrap_or_default();
         Tolerance { rtol: own.rtol.or(self.tolerance.rtol), atol: own.atol.or(self.tolerance.atol) }
+    }
+
+    /// The largest of each tolerance that the user gave for any output.
+    pub(crate) fn loosest_tolerance(&self) -> Tolerance {
+        let all = || self.output_tolerances.values().chain([&self.tolerance]);
+        Tolerance {
+            rtol: all().filter_map(|tolerance| tolerance.rtol).reduce(f64::max),
+            atol: all().filter_map(|tolerance| tolerance.atol).reduce(f64::max),
+        }
+    }
+
+    /// The first key of [`Self::output_tolerances`] that is for no output.
+    pub(crate) fn unmatched_pattern(&self, interface: &Interface) -> Option<&String> {
+        self.output_tolerances.keys().find(|pattern| !interface.outputs().any(|port| matches(pattern, &port.name)))
     }
 }
 
-pub(crate) fn names(pattern: &str, output: &str) -> bool {
+fn matches(pattern: &str, output: &str) -> bool {
     pattern.strip_suffix('*').map_or(pattern == output, |start| output.starts_with(start))
 }
 
@@ -101,8 +114,21 @@ impl Tolerance {
         self.rtol.is_some() || self.atol.is_some()
     }
 
-    /// `(rtol, atol)`
-    pub(crate) fn values(self) -> (f64, f64) {
-        (self.rtol.unwrap_or(DEFAULT_TOLERANCE), self.atol.unwrap_or(DEFAULT_TOLERANCE))
+    pub(crate) fn is_looser_than_default(self) -> bool {
+        self.relative().max(self.absolute()) > DEFAULT_TOLERANCE
+    }
+
+    pub(crate) fn relative(self) -> f64 {
+        self.rtol.unwrap_or(DEFAULT_TOLERANCE)
+    }
+
+    pub(crate) fn absolute(self) -> f64 {
+        self.atol.unwrap_or(DEFAULT_TOLERANCE)
+    }
+
+    /// For a finite `reference`.
+    #[inline]
+    pub(crate) fn admits(self, export: f32, reference: f32) -> bool {
+        abs_diff_eq!(export, reference, epsilon = self.absolute() as f32 + self.relative() as f32 * reference.abs())
     }
 }

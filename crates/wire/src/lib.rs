@@ -1,20 +1,29 @@
 //! What goes through the worker's pipes: a message, then the bytes of its batches of arrays.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use lockstep_graph::{Arithmetic, Array, Graph, Stage};
+use lockstep_graph::Graph;
+use lockstep_interface::{Arithmetic, Array, Stage};
 use ndarray::{ArcArray, IxDyn};
 use rayon::iter::{IndexedParallelIterator, ParallelIterator, repeat_n};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Both ends must be of one release, since graphs are sent as they are in memory.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Both ends must be built from the same sources, since graphs are sent as they are in memory.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("LOCKSTEP_WIRE_SOURCES"));
 
 /// One batch's inputs or outputs.
 pub type Named<T = Array> = Vec<(String, T)>;
-pub type Reply = Result<(), String>;
+pub type Reply = Result<Served, String>;
+
+/// How the worker went about a call.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Served {
+    /// Why linear layers could not run on oneDNN, if [`Arithmetic::Fast`] asked for that.
+    pub without_onednn: Option<String>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub enum Call {
@@ -23,7 +32,7 @@ pub enum Call {
     /// Forgets the model.
     Reset,
     Load {
-        graphs: Vec<(Stage, Graph)>,
+        graphs: BTreeMap<Stage, Graph>,
         mapped: Vec<Mapped>,
     },
     /// Replies with each batch's outputs, or with `trace` with each module's.

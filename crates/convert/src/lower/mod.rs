@@ -10,7 +10,7 @@ mod weights;
 
 use std::collections::HashMap;
 
-use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Id, Literal, Op, Port, Reduce, Symbol, Type};
+use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Id, Literal, NamedType, Op, Reduce, Symbol, Type};
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::{Attribute, Node};
 
@@ -31,7 +31,13 @@ struct Lowering<'a> {
 
 /// The nodes that give each output under its exported name, after `prefix`. Those of `also` that the graph lacks are
 /// given as empty tensors.
-pub fn lower(graph: &Graph, options: &Options, shared: &mut Initializers, prefix: &str, also: &[Port]) -> Vec<Node> {
+pub fn lower(
+    graph: &Graph,
+    options: &Options,
+    shared: &mut Initializers,
+    prefix: &str,
+    also: &[NamedType],
+) -> Vec<Node> {
     let e = Emitter::new(options.opset, shared, prefix);
     let mut lowering =
         Lowering { graph, users: graph.users(), options, e, values: Vec::new(), symbols: HashMap::new() };

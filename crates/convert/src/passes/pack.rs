@@ -1,7 +1,8 @@
 //! Skips padding: linear layers, norms and activations run on one packed row of the tokens that matter, which are
 //! spread out only for attention and the outputs.
 
-use lockstep_graph::{Binary, Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor, names};
+use lockstep_graph::{Binary, Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor};
+use lockstep_interface::names;
 
 use super::spots::Spots;
 use super::{is_tokenwise, named, redo};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lockstep_graph::{Attention, Builder, Graph, Id, Op, Sight, Tensor};
+use lockstep_graph::{Attention, AttentionMask, Builder, Graph, Id, Op, Tensor};
 
 use super::{is_tokenwise, named, redo};
 
@@ -114,6 +114,6 @@ impl<'g> Sink<'g> {
             let before = !self.g.range(key.dim(2)).unsqueeze(0).greater(own.unsqueeze(1));
             keys = Some(keys.map_or(before, |keys| keys & before));
         }
-        query.attend(key, value, settings.scale.0, Sight { keys, ..Sight::default() }).0.merge_heads()
+        query.attend(key, value, settings.scale.0, AttentionMask { keys, ..AttentionMask::default() }).0.merge_heads()
     }
 }

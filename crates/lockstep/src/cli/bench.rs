@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Array, Arrays, names};
-use lockstep_session::{Chain, Loaded};
+use lockstep_interface::Chain;
+use lockstep_interface::{Array, Arrays, names};
+use lockstep_session::Loaded;
 use lockstep_text::{Encoded, Text, Texts};
 use lockstep_verify::report::printable;
 use ndarray::ArcArray;
@@ -76,8 +77,9 @@ struct Runner<'e> {
 impl Runner<'_> {
     fn round(&mut self) -> Result<()> {
         let export = &self.served.export;
+        let interface = export.interface();
         for batch in &self.batches {
-            let (mut chain, start) = (Chain::new(export.has_encoder(), Arrays::new()), Instant::now());
+            let (mut chain, start) = (Chain::new(&interface), Instant::now());
             let &[rows, length] = batch[names::INPUT_IDS].shape() else { continue };
             let filled = |columns, value| Array::I64(ArcArray::from_elem(vec![rows, columns], value));
             let step = |length: usize| {

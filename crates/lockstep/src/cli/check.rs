@@ -42,7 +42,7 @@ impl Check {
         let rows = self.select(matrix::read(&self.file)?)?;
         let width = rows.iter().map(|row| row.name.chars().count()).max().unwrap_or(0);
         let (start, mut done, mut exits) = (Instant::now(), Vec::new(), Vec::new());
-        lockstep_worker::reuse_processes();
+        lockstep_reference::reuse_processes();
         for mut row in rows {
             let start = Instant::now();
             (row.model.source.progress, row.check.by_layer) = (console.shows_progress(), self.reports.show_layers());

@@ -30,7 +30,7 @@ impl Doctor {
         console.result(format!("cache: {}", cache_dir().map_or("none".into(), |path| path.display().to_string())))?;
         console.result(format!(
             "worker: {}",
-            lockstep_worker::find_worker().map_or("not found".into(), |path| path.display().to_string())
+            lockstep_reference::find_worker().map_or("not found".into(), |path| path.display().to_string())
         ))?;
 
         let mut exit = Exit::Done;
@@ -40,7 +40,7 @@ impl Doctor {
                 .as_ref()
                 .map_or("not found".into(), |found| format!("{} (from {})", found.path.display(), found.origin));
             let loads = found.and_then(|_| match runtime {
-                Runtime::Libtorch => lockstep_worker::try_out(&engines::libtorch(&options, progress)?),
+                Runtime::Libtorch => lockstep_reference::try_out(&engines::libtorch(&options, progress)?),
                 Runtime::OnnxRuntime => engines::onnx_runtime(&options, progress).map(drop),
             });
             console.result(format!("{runtime}: {place}{}", if loads.is_ok() { ", loads" } else { "" }))?;

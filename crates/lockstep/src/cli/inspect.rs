@@ -36,8 +36,9 @@ impl Inspect {
         let found = if is_onnx && !path.is_dir() {
             self.part(&Part::read(path)?)
         } else if Recording::is_at(path) {
-            let header = Recording::read(path)?.header;
-            json!({"format": "recording", "task": header.interface.task.to_string(), "inputs": header.interface.inputs})
+            let recording = Recording::read(path)?;
+            let inputs: Vec<_> = recording.interface().inputs().map(|port| &port.name).collect();
+            json!({"format": "recording", "task": recording.interface().task.to_string(), "inputs": inputs})
         } else if has_onnx() && !holds_weights(path) {
             match &Export::open(path)?.parts[..] {
                 [only] => self.part(only),
@@ -57,7 +58,7 @@ impl Inspect {
             "format": checkpoint.format.name(),
             "family": found.family.name,
             "model_type": found.family.model_type,
-            "task": found.model.task.to_string(),
+            "task": found.interface.task.to_string(),
             "tensors": tensors().count(),
             "parameters": tensors().map(|tensor| tensor.count()).sum::<usize>(),
             "types": tensors().map(|tensor| tensor.element.name()).collect::<BTreeSet<_>>(),

@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use lockstep_graph::{Array, Arrays, Backend, Stage, names};
+use lockstep_interface::{Array, Arrays, Backend, Stage, names};
 use lockstep_onnx::proto::Tensor;
 use lockstep_session::Export;
 use ndarray::arr2;

@@ -20,7 +20,7 @@ fn verdict(
     edit: fn(&mut lockstep_onnx::proto::Model),
 ) -> Option<Report> {
     let (checkpoint, out) = (support::open(folder, None), tempfile::tempdir().unwrap());
-    let model = lockstep_models::define(&checkpoint, &Request::default()).unwrap().model;
+    let model = lockstep_models::define(&checkpoint, &Request::default()).unwrap();
     spoil::export(&checkpoint, &model, fault, options, out.path()).then(|| {
         spoil::edit_file(out.path(), edit);
         lockstep::verify(&Model::new(folder), out.path(), check).unwrap()
@@ -81,8 +81,8 @@ fn the_module_that_is_wrong_is_named_in_every_family() {
         (is_it && matches!(node.op, Op::Linear(_))).then(|| g.push(node.op.clone(), x).abs())
     });
     folders_in("models").par_iter().for_each(|folder| {
-        let graphs = lockstep_models::define(&support::open(folder, None), &Request::default()).unwrap().model.graphs;
-        let linears = graphs.iter().flat_map(|(_, graph)| &graph.nodes).filter(|node| matches!(node.op, Op::Linear(_)));
+        let graphs = lockstep_models::define(&support::open(folder, None), &Request::default()).unwrap().graphs;
+        let linears = graphs.values().flat_map(|graph| &graph.nodes).filter(|node| matches!(node.op, Op::Linear(_)));
         let wrong =
             linears.filter_map(|node| node.module.as_deref()).find(|module| is_in_second_layer(module)).unwrap();
         // Without our name on it, a graph's values are matched and not looked up.

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use lockstep_convert::Options;
-use lockstep_graph::{Array, Arrays, Backend, Model, Stage, Task, names};
+use lockstep_interface::{Array, Arrays, Backend, Stage, Task, names};
+use lockstep_interface::{Chain, Interface};
 use lockstep_models::{Extra, FAMILIES, Request};
-use lockstep_session::{Chain, Export};
+use lockstep_session::Export;
 use ndarray::{ArcArray, Axis, Slice};
 use rayon::prelude::*;
 use safetensors::SafeTensors;
@@ -66,7 +67,7 @@ impl Golden {
         }
     }
 
-    fn hold(&self, backend: &mut dyn Backend, model: &Model, what: &str) {
+    fn hold(&self, backend: &mut dyn Backend, model: &Interface, what: &str) {
         for (inputs, expected) in &self.batches {
             let outputs = run(backend, model, inputs);
             assert!(!expected.is_empty());
@@ -87,14 +88,8 @@ impl Golden {
 }
 
 /// A model with a cache gets its tokens in pieces, and must give what transformers gave for them in one pass.
-fn run(backend: &mut dyn Backend, model: &Model, inputs: &Arrays) -> Arrays {
-    let ports = model.graphs[0].1.input_ports();
-    let rows = inputs[names::INPUT_IDS].shape()[0];
-    let empty = ports.iter().filter(|port| port.name.starts_with(names::PAST)).map(|port| {
-        let [heads, size] = [1, 3].map(|axis| port.ty.shape[axis].constant().unwrap() as usize);
-        (port.name.clone(), Array::F32(ArcArray::zeros(vec![rows, heads, 0, size])))
-    });
-    let (mut chain, mut inputs) = (Chain::new(model.graphs.len() > 1, empty.collect()), inputs.clone());
+fn run(backend: &mut dyn Backend, model: &Interface, inputs: &Arrays) -> Arrays {
+    let (mut chain, mut inputs) = (Chain::new(model), inputs.clone());
     if let Some(ids) = inputs.remove("decoder_input_ids") {
         chain.step(backend, std::mem::replace(&mut inputs, Arrays::from([(names::INPUT_IDS.into(), ids)]))).unwrap();
     } else if model.task != Task::TextGenerationWithPast {
@@ -125,14 +120,13 @@ fn hold_all(folders: Vec<std::path::PathBuf>, exports: &[Options]) {
         let checkpoint =
             support::open(folder, name.strip_suffix("-lora").map(|family| testdata(&format!("models/{family}"))));
         let golden = Golden::read(folder);
-        let model = lockstep_models::define(&checkpoint, &golden.request())
-            .unwrap_or_else(|error| panic!("{name}: {error}"))
-            .model;
+        let lockstep_models::Definition { interface: model, graphs, .. } =
+            lockstep_models::define(&checkpoint, &golden.request()).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!(model.task, golden.task, "{name}");
-        golden.hold(&mut support::libtorch(&model, &checkpoint.weights), &model, &format!("{name} on libtorch"));
+        golden.hold(&mut support::libtorch(&graphs, &checkpoint.weights), &model, &format!("{name} on libtorch"));
         for options in exports {
             let out = tempfile::tempdir().unwrap();
-            lockstep_convert::write(&model, &checkpoint.weights, options, &[], out.path())
+            lockstep_convert::write(&model, &graphs, &checkpoint.weights, options, &[], out.path())
                 .unwrap_or_else(|error| panic!("{name}: {error}"));
             let (export, what) = (
                 Export::open(out.path()).unwrap(),

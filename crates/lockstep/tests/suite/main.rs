@@ -5,6 +5,7 @@
 mod bad_input;
 mod checkpoints;
 mod commands;
+mod companions;
 mod faults;
 mod goldens;
 mod hub;
@@ -13,6 +14,8 @@ mod matrix;
 mod ops;
 mod publishing;
 mod samples;
+mod sentence;
+mod settings;
 mod shortcuts;
 mod spoil;
 mod stored;

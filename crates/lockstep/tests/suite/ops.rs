@@ -1,12 +1,13 @@
 //! Runs each op through both back ends, on random shapes and opsets.
 
+use std::collections::BTreeMap;
+
 use lockstep_checkpoint::Weights;
 use lockstep_convert::Options;
 use lockstep_graph::Symbol::{Batch, KeptTokens, Past, Sequence};
-use lockstep_graph::{
-    Array, Arrays, Backend, Binary, Builder, Dim, Dtype, Facts, Layout, Model, Op, Reduce, Sight, Sizes, Stage, Task,
-    Tensor, Unary, shape,
-};
+use lockstep_graph::{AttentionMask, Binary, Builder, Dim, Dtype, Layout, Op, Reduce, Sizes, Tensor, Unary, shape};
+use lockstep_interface::{Array, Arrays, Backend, Facts, Stage, Task};
+use lockstep_interface::{Interface, Meaning};
 use lockstep_session::Export;
 use ndarray::ArcArray;
 use proptest::prelude::*;
@@ -24,7 +25,7 @@ fn both_agree(lengths: [i64; 3], opset: i64, seed: u64, build: impl for<'g> FnOn
 
     let (sizes, mut random) =
         (Sizes::from_iter([Batch, Sequence, Past].into_iter().zip(lengths)), ChaCha8Rng::seed_from_u64(seed));
-    let input = |port: lockstep_graph::Port| {
+    let input = |port: lockstep_graph::NamedType| {
         let shape: Vec<_> = port.ty.shape.iter().map(|dim| dim.evaluate(&sizes).unwrap() as usize).collect();
         let array = match port.ty.dtype {
             Dtype::Float => Array::F32(ArcArray::from_shape_simple_fn(shape, || random.random_range(-2.0..2.0))),
@@ -33,12 +34,20 @@ fn both_agree(lengths: [i64; 3], opset: i64, seed: u64, build: impl for<'g> FnOn
         (port.name, array)
     };
     let inputs: Arrays = graph.input_ports().into_iter().map(input).collect();
-    let model = Model { task: Task::FeatureExtraction, graphs: vec![(Stage::Whole, graph)], facts: Facts::default() };
-    let expected = support::libtorch(&model, &Weights::default()).run(Stage::Whole, &inputs).unwrap();
+    let graphs = BTreeMap::from([(Stage::Whole, graph)]);
+    let interface = Interface::of_graphs(Task::FeatureExtraction, Facts::default(), &graphs, |_| Meaning::Opaque);
+    let expected = support::libtorch(&graphs, &Weights::default()).run(Stage::Whole, &inputs).unwrap();
 
     let out = tempfile::tempdir().unwrap();
-    lockstep_convert::write(&model, &Weights::default(), &Options { opset, ..Options::default() }, &[], out.path())
-        .unwrap();
+    lockstep_convert::write(
+        &interface,
+        &graphs,
+        &Weights::default(),
+        &Options { opset, ..Options::default() },
+        &[],
+        out.path(),
+    )
+    .unwrap();
     let mut export = Export::open(out.path()).unwrap();
     export
         .match_names(&inputs.keys().chain(expected.keys()).map(|name| (name.clone(), name.clone())).collect())
@@ -151,7 +160,7 @@ proptest! {
             });
             let mask = masked.then(|| g.input("real", Dtype::Int, shape![Batch, keys]).equals(1));
             let bias = biased.then(|| floats(g, "bias", shape![1, heads, Sequence, keys]));
-            let (mixed, probabilities) = query.attend(key, value, 0.7, Sight { keys: mask, causal, window, sees_self, bias });
+            let (mixed, probabilities) = query.attend(key, value, 0.7, AttentionMask { keys: mask, causal, window, sees_self, bias });
             vec![mixed, probabilities]
         });
     }

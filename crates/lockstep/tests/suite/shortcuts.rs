@@ -1,9 +1,10 @@
 //! What makes a check fast changes none of its results.
 
-use lockstep_graph::{Arithmetic, Array, Arrays, Backend, Reference, Stage, Task, names};
+use lockstep_interface::Chain;
+use lockstep_interface::{Arithmetic, Array, Arrays, Backend, Reference, Stage, Task, names};
 use lockstep_models::Request;
 use lockstep_onnx::proto::Tensor;
-use lockstep_session::{Chain, Export};
+use lockstep_session::Export;
 use ndarray::ArcArray;
 use proptest::prelude::*;
 use prost::Message;
@@ -31,11 +32,11 @@ proptest! {
         for folder in folders_in("models") {
             let checkpoint = support::open(&folder, None);
             let request = Request { task: Some(Task::FeatureExtraction), ..Request::default() };
-            let model = lockstep_models::define(&checkpoint, &request).unwrap().model;
-            let mut libtorch = support::libtorch(&model, &checkpoint.weights);
+            let graphs = lockstep_models::define(&checkpoint, &request).unwrap().graphs;
+            let mut libtorch = support::libtorch(&graphs, &checkpoint.weights);
             let alone: Vec<_> = batches.iter().map(|inputs| libtorch.run(Stage::Whole, inputs).unwrap()).collect();
             for arithmetic in [Arithmetic::Fast, Arithmetic::Single, Arithmetic::Double] {
-                libtorch.compute_in(arithmetic);
+                libtorch.set_arithmetic(arithmetic);
                 let together = libtorch.run_each(Stage::Whole, &batches).unwrap();
                 prop_assert_eq!(together.len(), alone.len());
                 for pair in together.iter().zip(&alone) {
@@ -56,9 +57,9 @@ fn weights_in_place_give_the_same_bits_as_a_plain_load() {
         sandbox.run(0, &format!("convert model out --no-verify {flags}"));
         let export = Export::open(&sandbox.path("out")).unwrap();
         assert!(export.parts.iter().all(|part| lockstep_onnx::with_weights_in_place(&part.path).is_some()));
+        let interface = export.interface();
         let [quick, plain] = [support::onnx_runtime(), support::onnx_runtime().loading_plainly()].map(|runtime| {
-            let (mut onnx, mut chain) =
-                (export.load(&runtime).unwrap(), Chain::new(export.has_encoder(), Arrays::new()));
+            let (mut onnx, mut chain) = (export.load(&runtime).unwrap(), Chain::new(&interface));
             [0, 1, 2].map(|seed| chain.step(&mut onnx, batch(2, 5, seed)).unwrap())
         });
         assert!(quick[2].contains_key(names::LOGITS) && quick == plain, "{source}");

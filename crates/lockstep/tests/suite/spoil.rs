@@ -5,7 +5,8 @@ use std::path::Path;
 use lockstep_checkpoint::Checkpoint;
 use lockstep_convert::Options;
 use lockstep_graph::Symbol::Sequence;
-use lockstep_graph::{Attention, Binary, Builder, Dtype, Graph, Layout, Model, Node, Op, Reduce, Tensor, Unary, names};
+use lockstep_graph::{Attention, Binary, Builder, Dtype, Graph, Layout, Node, Op, Reduce, Tensor, Unary};
+use lockstep_interface::names;
 use lockstep_onnx::proto;
 use prost::Message;
 
@@ -252,10 +253,16 @@ pub fn named(name: &str) -> Fault {
 }
 
 /// Writes the model's export with the fault, and without metadata. Returns whether the fault applies to the model.
-pub fn export(checkpoint: &Checkpoint, model: &Model, fault: Fault, options: &Options, out: &Path) -> bool {
+pub fn export(
+    checkpoint: &Checkpoint,
+    definition: &lockstep_models::Definition,
+    fault: Fault,
+    options: &Options,
+    out: &Path,
+) -> bool {
     let mut applied = false;
-    let graphs = model.graphs.iter().map(|(stage, graph)| (*stage, rewrite(graph, fault, &mut applied))).collect();
-    lockstep_convert::write(&Model { graphs, ..model.clone() }, &checkpoint.weights, options, &[], out).unwrap();
+    let graphs = definition.graphs.iter().map(|(stage, graph)| (*stage, rewrite(graph, fault, &mut applied))).collect();
+    lockstep_convert::write(&definition.interface, &graphs, &checkpoint.weights, options, &[], out).unwrap();
     if let File(edit) = fault {
         edit_file(out, |model| applied = edit(model.graph.as_mut().unwrap()));
     }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use lockstep_checkpoint::{Checkpoint, Weights};
-use lockstep_graph::Model;
+use lockstep_graph::Graph;
+use lockstep_interface::{Facts, Stage};
+use lockstep_reference::{Launch, Libtorch};
 use lockstep_runtimes::Runtime;
 use lockstep_session::Level;
-use lockstep_worker::{Launch, Worker};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use safetensors::Dtype;
@@ -38,17 +39,17 @@ pub fn open(path: &Path, base: Option<String>) -> Checkpoint {
 
 /// Tiny models run fastest on one thread, with the tests side by side.
 pub fn check_options() -> lockstep::CheckOptions {
-    lockstep_worker::reuse_processes();
+    lockstep_reference::reuse_processes();
     lockstep::CheckOptions {
         runtime: lockstep::RuntimeOptions { threads: Some(1), ..Default::default() },
         ..Default::default()
     }
 }
 
-pub fn libtorch(model: &Model, weights: &Weights) -> Worker {
-    lockstep_worker::reuse_processes();
-    let launch = Launch::new(lockstep_worker::find_worker().unwrap(), Runtime::Libtorch.find().unwrap(), Some(1));
-    Worker::new(launch, model.graphs.clone(), weights.clone())
+pub fn libtorch(graphs: &BTreeMap<Stage, Graph>, weights: &Weights) -> Libtorch {
+    lockstep_reference::reuse_processes();
+    let launch = Launch::new(lockstep_reference::find_worker().unwrap(), Runtime::Libtorch.find().unwrap(), Some(1));
+    Libtorch::new(launch, graphs.clone(), Facts::default(), weights.clone())
 }
 
 pub fn onnx_runtime() -> lockstep_session::Runtime {

@@ -1,7 +1,7 @@
 //! ALBERT: BERT with narrow embeddings, and layers that share their weights.
 
-use lockstep_graph::Task::{self, *};
 use lockstep_graph::Tensor;
+use lockstep_interface::Task::{self, *};
 
 use super::Family;
 use super::bert::{self, BERT, Layer, Names};
@@ -12,6 +12,7 @@ use crate::scope::Scope;
 pub const ALBERT: Family = Family {
     name: "ALBERT",
     model_type: "albert",
+    tokenizer_class: "AlbertTokenizer",
     defaults: r#"{"embedding_size": 128, "hidden_size": 4096, "num_hidden_layers": 12, "num_hidden_groups": 1,
         "inner_group_num": 1, "num_attention_heads": 64, "intermediate_size": 16384, "hidden_act": "gelu_new",
         "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "pad_token_id": 0,

@@ -1,7 +1,7 @@
 //! BART: an encoder and a decoder of BERT's layers.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Sight, Tensor, shape};
+use lockstep_graph::{AttentionMask, Tensor, shape};
+use lockstep_interface::Task::{self, *};
 
 use super::bert::{Layer, Names};
 use super::{Family, Kind};
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const BART: Family = Family {
     name: "BART",
     model_type: "bart",
+    tokenizer_class: "RobertaTokenizer",
     defaults: r#"{"max_position_embeddings": 1024, "d_model": 1024, "activation_function": "gelu",
         "encoder_layers": 12, "encoder_ffn_dim": 4096, "encoder_attention_heads": 16,
         "decoder_layers": 12, "decoder_ffn_dim": 4096, "decoder_attention_heads": 16,
@@ -70,7 +71,8 @@ fn decoder<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
     let (w, layer) = (w.at("decoder"), layer(w, "decoder"));
     (0..w.config().layers("decoder_layers")).fold(embeddings(&w, pass), |x, index| {
         let (w, scale) = (w.at("layers").at(index), layer.scale(x));
-        let x = layer.mix(&w, x, pass.attend(layer.project(&w, x), scale, Sight { causal: true, ..pass.sight() }));
+        let x =
+            layer.mix(&w, x, pass.attend(layer.project(&w, x), scale, AttentionMask { causal: true, ..pass.sight() }));
         let cross = w.at("encoder_attn");
         let project = |name, x: Tensor<'g>| cross.linear(name, x, x.width()).split_heads(layer.heads);
         let mixed = pass.attend_to_source(project("q_proj", x), scale, |source| {

@@ -1,7 +1,7 @@
 //! BERT, and the embeddings and post-norm layer that its descendants share.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Sight, Tensor};
+use lockstep_graph::{AttentionMask, Tensor};
+use lockstep_interface::Task::{self, *};
 
 use super::{Family, Kind};
 use crate::activation::Activation;
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const BERT: Family = Family {
     name: "BERT",
     model_type: "bert",
+    tokenizer_class: "BertTokenizer",
     defaults: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
         "hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12,
         "pad_token_id": 0, "tie_word_embeddings": true}"#,
@@ -107,12 +108,12 @@ impl Layer {
         }
     }
 
-    pub fn stack<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: Sight<'g>) -> Tensor<'g> {
+    pub fn stack<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: AttentionMask<'g>) -> Tensor<'g> {
         let layers = 0..w.config().layers("num_hidden_layers");
         layers.fold(pass.hidden(x), |x, index| pass.hidden(self.run(&w.at(index), pass, x, sight)))
     }
 
-    pub fn run<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: Sight<'g>) -> Tensor<'g> {
+    pub fn run<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: AttentionMask<'g>) -> Tensor<'g> {
         let mixed = pass.attend(self.project(w, x), self.scale(x), sight);
         self.feed_forward(w, self.mix(w, x, mixed))
     }

@@ -1,7 +1,7 @@
 //! DeBERTa-v2 and v3: BERT whose attention also scores contents against relative positions.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Layout, Sight, Tensor, shape};
+use lockstep_graph::{AttentionMask, Layout, Tensor, shape};
+use lockstep_interface::Task::{self, *};
 use serde_json::Value;
 
 use super::Family;
@@ -14,6 +14,7 @@ use crate::{heads, relative};
 pub const DEBERTA: Family = Family {
     name: "DeBERTa-v2 and v3",
     model_type: "deberta-v2",
+    tokenizer_class: "DebertaV2Tokenizer",
     defaults: r#"{"hidden_size": 1536, "num_hidden_layers": 24, "num_attention_heads": 24, "intermediate_size": 6144,
         "hidden_act": "gelu", "max_position_embeddings": 512, "layer_norm_eps": 1e-7, "position_biased_input": true,
         "pooler_hidden_act": "gelu", "conv_act": "tanh", "legacy": true, "pad_token_id": 0,
@@ -62,8 +63,11 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
         let own = w.at("layer").at(index);
         let [query, key, value] = layer.project(&own, x);
         let bias = positions.as_ref().and_then(|positions| positions.scores(&own.at("attention.self"), query, key));
-        let mixed =
-            pass.attend([query, key, value], scale, Sight { bias: bias.map(|bias| bias * scale), ..pass.sight() });
+        let mixed = pass.attend(
+            [query, key, value],
+            scale,
+            AttentionMask { bias: bias.map(|bias| bias * scale), ..pass.sight() },
+        );
         let x = layer.feed_forward(&own, layer.mix(&own, x, mixed));
         let kernel = config.optional_size("conv_kernel_size").filter(|_| index == 0);
         pass.hidden(kernel.map_or(x, |kernel| {
@@ -76,7 +80,7 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
 fn embeddings<'g>(w: &Scope<'g>, pass: &Pass<'g>, epsilon: f64) -> Tensor<'g> {
     let (config, width) = (w.config(), w.config().size("hidden_size"));
     // transformers gives a padded token no key to see.
-    w.cx.facts.borrow_mut().blind_padding = true;
+    w.cx.facts.borrow_mut().padding_may_see_nothing = true;
     w.cx.facts.borrow_mut().positions = Some(config.size("max_position_embeddings"));
     let mut x = w.embed_tokens("word_embeddings", pass.ids, config.size_or("embedding_size", width));
     if config.flag("position_biased_input") {

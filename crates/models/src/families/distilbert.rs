@@ -1,7 +1,7 @@
 //! DistilBERT: BERT under other names, without segments or a pooler.
 
-use lockstep_graph::Task::{self, *};
 use lockstep_graph::Tensor;
+use lockstep_interface::Task::{self, *};
 
 use super::Family;
 use super::bert::{self, BERT, Layer, Names};
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const DISTILBERT: Family = Family {
     name: "DistilBERT",
     model_type: "distilbert",
+    tokenizer_class: "BertTokenizer",
     defaults: r#"{"dim": 768, "n_layers": 6, "n_heads": 12, "hidden_dim": 3072, "activation": "gelu",
         "max_position_embeddings": 512, "pad_token_id": 0, "tie_word_embeddings": true}"#,
     aliases: &[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers")],

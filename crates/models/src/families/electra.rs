@@ -1,7 +1,7 @@
 //! ELECTRA: BERT with embeddings that may be narrower than its layers, and no pooler.
 
-use lockstep_graph::Task::{self, *};
 use lockstep_graph::Tensor;
+use lockstep_interface::Task::{self, *};
 
 use super::Family;
 use super::bert::{self, BERT};
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const ELECTRA: Family = Family {
     name: "ELECTRA",
     model_type: "electra",
+    tokenizer_class: "BertTokenizer",
     defaults: r#"{"embedding_size": 128, "hidden_size": 256, "num_hidden_layers": 12, "num_attention_heads": 4,
         "intermediate_size": 1024, "hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2,
         "layer_norm_eps": 1e-12, "summary_type": "first", "summary_use_proj": true, "summary_activation": "gelu",

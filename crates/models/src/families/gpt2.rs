@@ -1,7 +1,7 @@
 //! GPT-2: causal pre-norm layers with learned positions.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Layout, Sight, Tensor};
+use lockstep_graph::{AttentionMask, Layout, Tensor};
+use lockstep_interface::Task::{self, *};
 
 use super::{Family, Kind};
 use crate::heads;
@@ -11,6 +11,7 @@ use crate::scope::Scope;
 pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
+    tokenizer_class: "GPT2Tokenizer",
     defaults: r#"{"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5, "scale_attn_weights": true, "tie_word_embeddings": true}"#,
     aliases: &[
@@ -67,7 +68,7 @@ fn attention<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, layer: usize) ->
     }
     let all = conv1d(w, "c_attn", x, 3 * width);
     let parts = [0, 1, 2].map(|part| all.narrow(2, part * width, width).split_heads(heads));
-    conv1d(w, "c_proj", pass.attend(parts, scale, Sight { causal: true, ..pass.sight() }), width)
+    conv1d(w, "c_proj", pass.attend(parts, scale, AttentionMask { causal: true, ..pass.sight() }), width)
 }
 
 /// A linear layer whose weight is stored transposed.

@@ -1,8 +1,8 @@
 //! Llama: causal layers with RMS norms, rotary positions, grouped heads and gates. Mistral adds a window, Qwen2
 //! biases, and Qwen3 a norm on each head.
 
-use lockstep_graph::Task::*;
-use lockstep_graph::{Sight, Tensor};
+use lockstep_graph::{AttentionMask, Tensor};
+use lockstep_interface::Task::*;
 
 use super::Family;
 use super::gpt2::GPT2;
@@ -25,6 +25,7 @@ macro_rules! defaults {
 pub const LLAMA: Family = Family {
     name: "Llama",
     model_type: "llama",
+    tokenizer_class: "LlamaTokenizer",
     defaults: defaults!(r#""intermediate_size": 11008, "max_position_embeddings": 2048"#),
     aliases: &[],
     base: "model",
@@ -42,6 +43,7 @@ pub const LLAMA: Family = Family {
 pub const MISTRAL: Family = Family {
     name: "Mistral",
     model_type: "mistral",
+    tokenizer_class: "LlamaTokenizer",
     defaults: defaults!(r#""intermediate_size": 14336, "max_position_embeddings": 131072, "num_key_value_heads": 8"#),
     trunk: |w, pass| {
         if w.config().has("layer_types") {
@@ -55,6 +57,7 @@ pub const MISTRAL: Family = Family {
 pub const QWEN2: Family = Family {
     name: "Qwen2",
     model_type: "qwen2",
+    tokenizer_class: "Qwen2Tokenizer",
     defaults: defaults!(r#""intermediate_size": 22016, "max_position_embeddings": 32768, "num_key_value_heads": 32"#),
     trunk: |w, pass| trunk(w, pass, Variant { input_bias: true, slides: qwen_slides, ..PLAIN }),
     ..LLAMA
@@ -63,6 +66,7 @@ pub const QWEN2: Family = Family {
 pub const QWEN3: Family = Family {
     name: "Qwen3",
     model_type: "qwen3",
+    tokenizer_class: "Qwen2Tokenizer",
     defaults: defaults!(
         r#""intermediate_size": 22016, "max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128"#
     ),
@@ -116,7 +120,8 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>, variant: Variant) -> Tensor<'g> {
         // transformers' window counts the query itself.
         let window =
             config.optional_size("sliding_window").filter(|_| (variant.slides)(config, index)).map(|size| size - 1);
-        let mixed = pass.attend(parts, (size as f64).sqrt().recip(), Sight { causal: true, window, ..pass.sight() });
+        let mixed =
+            pass.attend(parts, (size as f64).sqrt().recip(), AttentionMask { causal: true, window, ..pass.sight() });
         x = x + attention.linear_with("o_proj", mixed, width, variant.output_bias);
 
         let (mlp, input) = (w.at("mlp"), w.rms_norm("post_attention_layernorm", x, epsilon));

@@ -16,7 +16,8 @@ mod xlnet;
 
 use lockstep_checkpoint::Description;
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Task, Tensor};
+use lockstep_graph::Tensor;
+use lockstep_interface::Task;
 
 use crate::config::Config;
 use crate::pass::Pass;
@@ -49,6 +50,8 @@ pub struct Family {
     pub name: &'static str,
     /// The config's `model_type`.
     pub model_type: &'static str,
+    /// transformers' tokenizer class for it, where the checkpoint names none.
+    pub tokenizer_class: &'static str,
     /// transformers' defaults for the config's keys, as JSON.
     pub(crate) defaults: &'static str,
     /// Other spellings of keys, and the key that each stands for.

@@ -1,7 +1,7 @@
 //! ModernBERT: pre-norm layers with rotary positions, most of which see only a window.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Sight, Tensor};
+use lockstep_graph::{AttentionMask, Tensor};
+use lockstep_interface::Task::{self, *};
 
 use super::Family;
 use super::bert::BERT;
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const MODERNBERT: Family = Family {
     name: "ModernBERT",
     model_type: "modernbert",
+    tokenizer_class: "PreTrainedTokenizerFast",
     defaults: r#"{"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22, "num_attention_heads": 12,
         "hidden_activation": "gelu", "max_position_embeddings": 8192, "norm_eps": 1e-5, "pad_token_id": 50283,
         "global_attn_every_n_layers": 3, "local_attention": 128, "global_rope_theta": 160000, "local_rope_theta": 10000,
@@ -39,7 +40,7 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
     let config = w.config();
     let (width, inner) = (config.table_size("hidden_size"), config.size("intermediate_size"));
     let heads = config.heads("num_attention_heads", width);
-    w.cx.facts.borrow_mut().blind_padding = true;
+    w.cx.facts.borrow_mut().padding_may_see_nothing = true;
     w.cx.facts.borrow_mut().positions = Some(config.size("max_position_embeddings"));
     let rope = |key, theta_key| Rope::new(config, pass, width / heads, key, theta_key);
     let global = (rope("rope_parameters.full_attention", "global_rope_theta"), None);
@@ -59,7 +60,8 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
             linear("attn.Wqkv", if index == 0 { x } else { norm(&w, "attn_norm", x) }, 3 * width, "attention_bias");
         let [query, key, value] = [0, 1, 2].map(|part| all.narrow(2, part * width, width).split_heads(heads));
         let scale = ((width / heads) as f64).sqrt().recip();
-        let mixed = pass.attend([rope.turn(query), rope.turn(key), value], scale, Sight { window, ..pass.sight() });
+        let mixed =
+            pass.attend([rope.turn(query), rope.turn(key), value], scale, AttentionMask { window, ..pass.sight() });
         x = x + linear("attn.Wo", mixed, width, "attention_bias");
 
         let both = linear("mlp.Wi", norm(&w, "mlp_norm", x), 2 * inner, "mlp_bias");

@@ -1,6 +1,6 @@
 //! MPNet: RoBERTa with T5's position bias.
 
-use lockstep_graph::{Sight, Tensor};
+use lockstep_graph::{AttentionMask, Tensor};
 
 use super::Family;
 use super::bert::{self, Layer, Names};
@@ -12,6 +12,7 @@ use crate::scope::Scope;
 pub const MPNET: Family = Family {
     name: "MPNet",
     model_type: "mpnet",
+    tokenizer_class: "MPNetTokenizer",
     defaults: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
         "hidden_act": "gelu", "max_position_embeddings": 512, "layer_norm_eps": 1e-12,
         "relative_attention_num_buckets": 32, "pad_token_id": 1, "tie_word_embeddings": true}"#,
@@ -38,5 +39,5 @@ fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
         w.config().refuse(key, "is fewer than MPNet uses", ());
     }
     let bias = BUCKETS.bias(&w.at("encoder"), pass, w.config().size(key), layer.heads);
-    layer.stack(&w.at("encoder.layer"), pass, x, Sight { bias: Some(bias), ..pass.sight() })
+    layer.stack(&w.at("encoder.layer"), pass, x, AttentionMask { bias: Some(bias), ..pass.sight() })
 }

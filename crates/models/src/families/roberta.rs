@@ -1,7 +1,7 @@
 //! RoBERTa: BERT with positions that skip padding, and other heads. XLM-RoBERTa and CamemBERT differ in name only.
 
-use lockstep_graph::Task::{self, *};
 use lockstep_graph::{Dtype, Tensor};
+use lockstep_interface::Task::{self, *};
 
 use super::Family;
 use super::bert::{self, BERT};
@@ -13,6 +13,7 @@ use crate::scope::Scope;
 pub const ROBERTA: Family = Family {
     name: "RoBERTa",
     model_type: "roberta",
+    tokenizer_class: "RobertaTokenizer",
     defaults: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
         "hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12,
         "pad_token_id": 1, "tie_word_embeddings": true}"#,
@@ -30,8 +31,10 @@ pub const ROBERTA: Family = Family {
     head,
     ..BERT
 };
-pub const XLM_ROBERTA: Family = Family { name: "XLM-RoBERTa", model_type: "xlm-roberta", ..ROBERTA };
-pub const CAMEMBERT: Family = Family { name: "CamemBERT", model_type: "camembert", ..ROBERTA };
+pub const XLM_ROBERTA: Family =
+    Family { name: "XLM-RoBERTa", model_type: "xlm-roberta", tokenizer_class: "XLMRobertaTokenizer", ..ROBERTA };
+pub const CAMEMBERT: Family =
+    Family { name: "CamemBERT", model_type: "camembert", tokenizer_class: "CamembertTokenizer", ..ROBERTA };
 
 fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
     let pad = w.config().token("pad_token_id").unwrap_or_else(|| w.config().refuse("pad_token_id", "is not an id", 1));

@@ -1,7 +1,7 @@
 //! T5, Flan-T5 and mT5: an encoder and a decoder with RMS norms, no biases, and bucketed relative positions.
 
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Sight, Tensor};
+use lockstep_graph::{AttentionMask, Tensor};
+use lockstep_interface::Task::{self, *};
 
 use super::{Family, Kind};
 use crate::pass::Pass;
@@ -11,6 +11,7 @@ use crate::scope::Scope;
 pub const T5: Family = Family {
     name: "T5 and Flan-T5",
     model_type: "t5",
+    tokenizer_class: "T5Tokenizer",
     defaults: r#"{"d_model": 512, "d_kv": 64, "d_ff": 2048, "num_layers": 6, "num_heads": 8,
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6,
         "feed_forward_proj": "relu", "pad_token_id": 0, "decoder_start_token_id": 0, "tie_word_embeddings": true}"#,
@@ -31,6 +32,7 @@ pub const T5: Family = Family {
 pub const MT5: Family = Family {
     name: "mT5",
     model_type: "mt5",
+    tokenizer_class: "T5Tokenizer",
     defaults: r#"{"d_model": 512, "d_kv": 64, "d_ff": 1024, "num_layers": 8, "num_heads": 6,
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6,
         "feed_forward_proj": "gated-gelu", "pad_token_id": 0, "decoder_start_token_id": 0, "tie_word_embeddings": true}"#,
@@ -48,7 +50,7 @@ fn stack<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
     let buckets =
         Buckets { count, max_distance: config.table_size("relative_attention_max_distance"), both_ways: !decodes };
     let bias = buckets.bias(&w.at("block.0.layer.0.SelfAttention"), pass, count, heads);
-    let sight = Sight { causal: decodes, bias: Some(bias), ..pass.sight() };
+    let sight = AttentionMask { causal: decodes, bias: Some(bias), ..pass.sight() };
     let project =
         |w: &Scope<'g>, name, x| w.linear_with(name, x, heads * config.size("d_kv"), false).split_heads(heads);
 

@@ -1,8 +1,8 @@
 //! XLNet's content stream: attention with terms for relative positions and for segments.
 
 use lockstep_error::Error;
-use lockstep_graph::Task::{self, *};
-use lockstep_graph::{Dtype, Layout, Sight, Tensor, Unary, shape};
+use lockstep_graph::{AttentionMask, Dtype, Layout, Tensor, Unary, shape};
+use lockstep_interface::Task::{self, *};
 
 use super::{Family, Kind};
 use crate::heads;
@@ -12,6 +12,7 @@ use crate::scope::Scope;
 pub const XLNET: Family = Family {
     name: "XLNet",
     model_type: "xlnet",
+    tokenizer_class: "XLNetTokenizer",
     defaults: r#"{"d_model": 1024, "n_layer": 24, "n_head": 16, "d_inner": 4096, "ff_activation": "gelu",
         "layer_norm_eps": 1e-12, "summary_type": "last", "summary_use_proj": true, "summary_activation": "tanh",
         "pad_token_id": 5, "tie_word_embeddings": true}"#,
@@ -81,7 +82,7 @@ fn attention<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, distances: Tenso
         bias = bias + same.select(both.narrow(3, 0, 1), both.narrow(3, 1, 1));
     }
     let scale = (size as f64).sqrt().recip();
-    let sight = Sight { sees_self: true, bias: Some(bias * scale), ..pass.sight() };
+    let sight = AttentionMask { sees_self: true, bias: Some(bias * scale), ..pass.sight() };
     let mixed = pass.attend([query_plus("r_w_bias"), key, value], scale, sight);
     w.name("o", mixed.linear(Layout::OutputsFirst, matrix("o"), None))
 }

@@ -103,6 +103,13 @@ impl Tokenizer {
         if self.settings.scheme == settings::Scheme::Xlnet { 3 } else { 0 }
     }
 
+    /// The ids of the special and added tokens, in order.
+    pub fn added_ids(&self) -> Vec<u32> {
+        let mut ids: Vec<_> = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
     /// The highest id, plus one.
     pub fn vocabulary_size(&self) -> usize {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();

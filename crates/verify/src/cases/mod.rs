@@ -1,20 +1,19 @@
-//! The inputs that both sides are given.
+//! The inputs that both sides are given. A case is tensors; text is one source of them.
 
+mod built_in;
 mod plan;
-mod rows;
 mod run;
+mod tokens;
 
-use std::ops::Range;
-
-use lockstep_graph::{Array, Arrays, Task, names};
-use lockstep_metrics::top;
-use ndarray::{ArcArray, Axis};
+use lockstep_interface::{Array, Arrays, Interface, Meaning, Port, Stage};
 use serde::{Deserialize, Serialize};
 
-use crate::Interface;
 pub use plan::Plan;
-pub(crate) use rows::Row;
-pub(crate) use run::{Step, groups, run_all};
+pub(crate) use run::{Step, groups, next_tokens, run_all};
+pub(crate) use tokens::TokenCase;
+
+/// The longest that a row may be where a model has no limit. Attention's memory grows with its square.
+const MAX_TOKENS: usize = 8192;
 
 /// What a case is there to show.
 #[derive(
@@ -67,107 +66,83 @@ impl CaseKind {
     ];
 }
 
-/// A batch, and how it is fed. Recordings store it, and so does the file of a failing case.
+/// The calls that are made of each side, in order. Recordings store it, and so does the file of a failing case.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Case {
     pub name: String,
     pub kind: CaseKind,
     /// The user's text that it was made of.
     pub text: Option<String>,
-    /// Of equal length.
-    pub(crate) rows: Vec<Row>,
-    /// How many rows in a run are the choices of one question.
-    pub(crate) choices: usize,
-    /// What an encoder-decoder's decoder is fed, a row for each of `rows`.
-    pub(crate) targets: Vec<Row>,
-    /// The columns that each step takes: of `targets` if there are any, else of `rows`.
-    pub(crate) steps: Vec<Range<usize>>,
-    /// Steps still to be added, each with the token that the first back end to run this finds likeliest.
+    /// Rows and tokens.
+    pub shape: [usize; 2],
+    /// Each call's inputs, apart from what a side carries over from its own earlier calls.
+    pub(crate) calls: Vec<Arrays>,
+    /// The tokens that it was made of, with which it can be continued or shortened.
     #[serde(skip)]
-    pub(crate) greedy: usize,
+    tokens: Option<Box<TokenCase>>,
+    #[serde(skip)]
+    pub(crate) is_batch_of_samples: bool,
 }
 
 impl Case {
-    /// Rows and tokens.
-    pub fn shape(&self) -> [usize; 2] {
-        [self.rows.len(), self.rows.first().map_or(0, Row::len)]
-    }
-
-    /// Whether it is safe to run, which a case from a file may not be.
-    pub(crate) fn is_sound(&self, interface: &Interface) -> bool {
-        let is_even = |rows: &[Row]| rows.iter().all(|row| row.is_sound(rows[0].len(), &interface.facts));
-        let fed = if interface.has_encoder() { &self.targets } else { &self.rows };
-        let starts =
-            [0].into_iter().chain(self.steps.iter().map(|step| if interface.task.has_cache() { step.end } else { 0 }));
-        !self.steps.is_empty()
-            && !self.rows.is_empty()
-            && self.choices > 0
-            && self.rows.len().is_multiple_of(self.choices)
-            && fed.len() == self.rows.len()
-            && is_even(&self.rows)
-            && is_even(fed)
-            && self
-                .steps
-                .iter()
-                .zip(starts)
-                .all(|(step, start)| step.start == start && start < step.end && step.end <= fed[0].len())
-    }
-
-    /// What its call number `call` is fed beside the cache, where an encoder's is the first. Nothing after the last.
-    fn inputs_of(&self, call: usize, interface: &Interface) -> Option<Arrays> {
-        Some(match (interface.has_encoder(), call) {
-            (true, 0) => self.inputs(&self.rows, 0..self.shape()[1], interface),
-            (true, _) => self.inputs(&self.targets, self.steps.get(call - 1)?.clone(), interface),
-            (false, _) => self.inputs(&self.rows, self.steps.get(call)?.clone(), interface),
-        })
-    }
-
-    /// After its last call, adds a step with the likeliest tokens, while it is to have more.
-    fn extend_after(&mut self, call: usize, outputs: &Arrays, interface: &Interface) {
-        let is_last = call + 1 == self.steps.len() + usize::from(interface.has_encoder());
-        if let Some(end) = self.steps.last().map(|last| last.end).filter(|_| is_last && self.greedy > 0) {
-            let fed = if interface.has_encoder() { &mut self.targets } else { &mut self.rows };
-            fed.iter_mut().zip(next_tokens(outputs)).for_each(|(row, token)| row.push(token as i64));
-            self.steps.push(if interface.task.has_cache() { end } else { 0 }..end + 1);
-            self.greedy -= 1;
+    pub(crate) fn of_tokens(name: &str, kind: CaseKind, tokens: TokenCase) -> Self {
+        let (shape, calls) = (tokens.shape(), tokens.calls());
+        Self {
+            name: name.into(),
+            kind,
+            text: None,
+            shape,
+            calls,
+            tokens: Some(tokens.into()),
+            is_batch_of_samples: false,
         }
     }
 
-    fn inputs(&self, rows: &[Row], columns: Range<usize>, interface: &Interface) -> Arrays {
-        let array = |field: fn(&Row) -> &[i64], columns: Range<usize>| {
-            let values =
-                ArcArray::from_shape_fn((rows.len(), columns.len()), |(row, at)| field(&rows[row])[columns.start + at]);
-            let grouped = (rows.len() / self.choices, self.choices, columns.len());
-            match values.to_shape(grouped) {
-                Ok(grouped) if interface.task == Task::MultipleChoice => Array::I64(grouped.to_shared().into_dyn()),
-                _ => Array::I64(values.into_dyn()),
-            }
+    /// The first `length` tokens alone. Nothing unless it was made of tokens.
+    pub(crate) fn shortened(&self, length: usize, interface: &Interface) -> Option<Self> {
+        let tokens = self.tokens.as_ref()?.shortened(length, interface.facts.required_token);
+        Some(Self::of_tokens(&self.name, self.kind, tokens))
+    }
+
+    /// After its last call, adds one with the likeliest tokens, if it is still to be continued.
+    fn continue_after(&mut self, last: &Step, interface: &Interface) -> lockstep_error::Result<()> {
+        if let Some(tokens) = self.tokens.as_mut().filter(|tokens| tokens.greedy_steps > 0)
+            && let Some(next) = next_tokens(interface, last)
+        {
+            tokens.push(&next, interface.has_cache())?;
+            (self.shape, self.calls) = (tokens.shape(), tokens.calls());
+        }
+        Ok(())
+    }
+
+    /// Whether the model can take it, which is not sure of a case from a file.
+    pub(crate) fn fits(&self, interface: &Interface) -> bool {
+        let stage_of =
+            |call: usize| if interface.has_encoder() && call > 0 { Stage::FirstStep } else { interface.first_stage() };
+        let call_fits = |(call, inputs): (usize, &Arrays)| {
+            let ports = interface.stages.get(&stage_of(call));
+            ports.is_some_and(|ports| {
+                ports.inputs.iter().all(|port| input_fits(port, inputs.get(&port.name), interface))
+            })
         };
-        Arrays::from([
-            (names::INPUT_IDS.into(), array(|row| &row.input_ids, columns.clone())),
-            (names::ATTENTION_MASK.into(), array(|row| &row.attention_mask, 0..columns.end)),
-            (names::TOKEN_TYPE_IDS.into(), array(|row| &row.token_type_ids, columns.clone())),
-            (names::POSITION_IDS.into(), array(|row| &row.position_ids, columns)),
-        ])
-    }
-
-    /// The first `length` tokens alone, in one step.
-    pub(crate) fn shortened(&self, length: usize, interface: &Interface) -> Self {
-        let mut case = self.clone();
-        case.rows.iter_mut().for_each(|row| row.truncate(length, &interface.facts));
-        if !interface.has_encoder() {
-            case.steps = Vec::from_iter(Some(0..length));
-        }
-        case
+        !self.calls.is_empty() && self.calls.iter().enumerate().all(call_fits)
     }
 }
 
-/// For each row, the likeliest token after its last.
-pub(crate) fn next_tokens(outputs: &Arrays) -> Vec<usize> {
-    let Some(logits) =
-        outputs.get(names::LOGITS).map(Array::to_f32).filter(|logits| logits.ndim() == 3 && !logits.is_empty())
-    else {
-        return Vec::new();
+fn input_fits(port: &Port, array: Option<&Array>, interface: &Interface) -> bool {
+    let facts = &interface.facts;
+    let end_of_values = match port.meaning {
+        Meaning::TokenIds => facts.vocabulary,
+        Meaning::AttentionMask => 2,
+        Meaning::SegmentIds => facts.segments.max(1),
+        Meaning::PositionIds => facts.positions.unwrap_or(usize::MAX),
+        Meaning::Past(_) | Meaning::EncoderStates | Meaning::EncoderMask => return true,
+        _ => return array.is_some(),
     };
-    logits.index_axis(Axis(1), logits.shape()[1] - 1).outer_iter().map(|row| top(row.iter().copied())).collect()
+    let Some(Array::I64(values)) = array else { return false };
+    let max_tokens = facts.positions.unwrap_or(MAX_TOKENS);
+    values.ndim() == port.axes.len()
+        && !values.is_empty()
+        && values.shape().last().is_some_and(|&tokens| tokens <= max_tokens)
+        && values.iter().all(|&value| usize::try_from(value).is_ok_and(|value| value < end_of_values))
 }

@@ -7,7 +7,7 @@ mod text;
 
 use std::collections::BTreeMap;
 
-use lockstep_graph::Task;
+use lockstep_interface::{Precision, Task};
 pub use lockstep_metrics::Both;
 use lockstep_session::{Level, Runtime};
 use serde::Serialize;
@@ -32,8 +32,10 @@ pub struct Report {
     pub export: String,
     /// The task's conventional name.
     pub task: String,
-    /// `fp32`, `fp16` or `int8`, as found in the graph.
+    /// `fp32`, `fp16` or `int8`: the type whose rule it was judged by.
     pub precision: String,
+    /// What applied in place of the default tolerances and let more pass, such as "the int8 rule".
+    pub looser_rules: Vec<String>,
     /// What computed the reference.
     pub reference: String,
     /// What ran the export.
@@ -52,6 +54,8 @@ pub struct Report {
     pub problems: Vec<String>,
     /// What was assumed or left out.
     pub notes: Vec<String>,
+    /// The checkpoint's tensors, and files with a head, that the export does without.
+    pub left_out: Vec<String>,
     /// Where the values first go wrong.
     pub first_divergence: Option<Divergence>,
     /// What the failing cases have in common, such as "only past 128 tokens".
@@ -70,6 +74,9 @@ pub struct Report {
     pub agreement: BTreeMap<String, f64>,
     /// Each side's scores against the samples' labels.
     pub metrics: BTreeMap<String, Both>,
+    /// Where a folder holds several exports, the report on each. The other fields then repeat the first that fails, or
+    /// else the first.
+    pub files: Vec<Report>,
 }
 
 /// One output, over all cases.
@@ -78,6 +85,9 @@ pub struct Report {
 pub struct OutputReport {
     /// Its conventional name.
     pub name: String,
+    /// The name that it shares with the same output of other layers.
+    #[serde(skip)]
+    pub(crate) group: Option<String>,
     /// Whether it is in parity.
     pub passed: bool,
     /// How many elements were compared.
@@ -100,9 +110,9 @@ pub struct OutputReport {
     pub rounding: Option<Rounding>,
     /// The cosine between the sides, in the call where it is lowest.
     pub cosine: f64,
-    /// The length of the export's values over that of the reference's.
+    /// The norm of the export's values over that of the reference's, in the call where it is furthest from 1.
     pub scale: f64,
-    /// For fp16 and int8, the share of clear decisions that agree.
+    /// For fp16 and int8, the share of clear decisions that agree, in the call where it is lowest.
     pub agreement: Option<f64>,
     /// Counts of differences: under 1e-9, under 1e-8, and so on, and from 1 up.
     pub histogram: Vec<u64>,
@@ -130,7 +140,7 @@ pub struct Rounding {
     pub onnx: f64,
     /// That of libtorch in f32.
     pub reference: f64,
-    /// Whether the first is at most eight times the second.
+    /// Whether rounding explains the difference, in every row.
     pub explains: bool,
 }
 
@@ -174,13 +184,19 @@ pub enum Blame {
     Optimiser,
 }
 
+impl Blame {
+    pub(crate) fn of(passes_unoptimised: bool) -> Self {
+        if passes_unoptimised { Self::Optimiser } else { Self::Graph }
+    }
+}
+
 /// The error at a module's output.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Layer {
     /// transformers' path of the module.
     pub module: String,
-    /// The length of the difference over the length of the reference's value.
+    /// The norm of the difference over the norm of the reference's value.
     pub error: f64,
 }
 
@@ -190,18 +206,23 @@ impl Report {
         Self { model: model.into(), export: export.display().to_string(), ..Self::default() }
     }
 
+    /// The report on a folder, named `export`, from those on the exports in it.
     #[doc(hidden)]
-    pub fn start(&mut self, task: Task, runtime: &Runtime) {
+    pub fn of_folder(export: &std::path::Path, files: Vec<Self>) -> Option<Self> {
+        let telling = files.iter().find(|report| !report.passed).or(files.first())?.clone();
+        let files = if files.len() > 1 { files } else { Vec::new() };
+        Some(Self { export: export.display().to_string(), files, ..telling })
+    }
+
+    #[doc(hidden)]
+    pub fn start(&mut self, task: Task, runtime: &Runtime, precision: Precision) {
         let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
-        self.cpu = system
-            .cpus()
-            .first()
-            .map(|cpu| cpu.brand().trim())
-            .filter(|brand| !brand.is_empty())
-            .unwrap_or(std::env::consts::ARCH)
-            .into();
-        (self.task, self.precision, self.runtime, self.level) =
-            (task.to_string(), "fp32".into(), runtime.name.clone(), runtime.level);
+        let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        self.cpu = brand.unwrap_or(std::env::consts::ARCH).into();
+        self.task = task.to_string();
+        self.precision = precision.to_string();
+        self.runtime.clone_from(&runtime.name);
+        self.level = runtime.level;
     }
 
     #[doc(hidden)]
@@ -239,6 +260,16 @@ impl Row {
         let status = if report.passed { Status::Passed } else { Status::Failed };
         Self { name, status, seconds, message: report.headline(), report: Some(report) }
     }
+
+    /// This row, or where its folder holds several exports, one for each. [`Format::render`] does this itself.
+    pub fn all_of(&self) -> Vec<Self> {
+        let files = self.report.as_ref().map_or(&[][..], |report| &report.files);
+        let row = |file: &Report| {
+            let name = format!("{}: {}", self.name, file.export);
+            Self::of(name, file.clone(), self.seconds / files.len() as f64)
+        };
+        if files.is_empty() { vec![self.clone()] } else { files.iter().map(row).collect() }
+    }
 }
 
 /// A form that a report file can take.
@@ -263,12 +294,13 @@ impl Format {
         let json = |content: serde_json::Value| {
             serde_json::to_string_pretty(&Versioned { version: VERSION, content }).map_err(|cause| cause.to_string())
         };
+        let by_file: Vec<_> = rows.iter().flat_map(Row::all_of).collect();
         let rendered = match (self, rows) {
             (Self::Json, [only]) if lone => json(serde_json::json!(only.report)),
             (Self::Json, _) => json(serde_json::json!({"passed": all_passed(rows), "rows": rows})),
-            (Self::Xml, _) => junit::render(rows),
-            (Self::Md, _) => Ok(markdown::render(rows)),
-            (Self::Html, _) => html::render(rows),
+            (Self::Xml, _) => junit::render(&by_file),
+            (Self::Md, _) => Ok(markdown::render(&by_file)),
+            (Self::Html, _) => html::render(&by_file),
         };
         rendered.map_err(lockstep_error::Error::environment)
     }

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use lockstep_graph::names;
-
 use super::{Blame, OutputReport, Report};
+
+/// How many of the tensors that were left out are named. The JSON report has them all.
+const MAX_LEFT_OUT: usize = 8;
 
 /// Text with its control characters spelled out, so that it cannot steer a terminal or break a line.
 pub fn printable(text: &str) -> String {
@@ -30,8 +31,7 @@ impl Report {
     pub(super) fn grouped_outputs(&self) -> Vec<OutputReport> {
         let mut groups: Vec<OutputReport> = Vec::new();
         for output in &self.outputs {
-            let start = names::per_layer(&output.name);
-            let name = start.map_or(output.name.clone(), |start| format!("{start}*"));
+            let name = output.group.as_ref().unwrap_or(&output.name).clone();
             let Some(group) = groups.iter_mut().find(|group| group.name == name) else {
                 groups.push(OutputReport { name, ..output.clone() });
                 continue;
@@ -46,12 +46,12 @@ impl Report {
 
     /// Why it failed, a line for each finding.
     pub(super) fn findings(&self) -> Vec<String> {
-        const MOST_OUTPUTS: usize = 3;
+        const MAX_OUTPUTS: usize = 3;
         let mut lines = self.problems.clone();
         let failing: Vec<_> = self.outputs.iter().filter(|output| !output.passed).collect();
-        failing.iter().take(MOST_OUTPUTS).for_each(|output| lines.extend(self.findings_on(output)));
-        if failing.len() > MOST_OUTPUTS {
-            lines.push(format!("{} more outputs fail", failing.len() - MOST_OUTPUTS));
+        failing.iter().take(MAX_OUTPUTS).for_each(|output| lines.extend(self.findings_on(output)));
+        if failing.len() > MAX_OUTPUTS {
+            lines.push(format!("{} more outputs fail", failing.len() - MAX_OUTPUTS));
         }
         lines.extend(self.first_divergence.as_ref().map(|first| {
             let node = first.node.as_ref().map(|node| format!(" (in the export, {node})")).unwrap_or_default();
@@ -76,7 +76,7 @@ impl Report {
             let agreement =
                 output.agreement.map(|share| format!(", and {share:.3} of clear decisions agree")).unwrap_or_default();
             lines.push(format!(
-                "  its cosine is {:.5} and its length {:.3} of the reference's{agreement}",
+                "  its cosine is {:.5} and its norm {:.3} of the reference's{agreement}",
                 output.cosine, output.scale
             ));
         }
@@ -119,6 +119,11 @@ impl Report {
                 self.skipped.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
             ));
         }
+        if !self.left_out.is_empty() {
+            let (shown, more) = self.left_out.split_at(self.left_out.len().min(MAX_LEFT_OUT));
+            let more = if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+            lines.push(printable(&format!("note: left out of the export: {}{more}", shown.join(", "))));
+        }
         lines.extend(self.notes.iter().map(|note| format!("note: {}", printable(note))));
         lines
     }
@@ -127,13 +132,52 @@ impl Report {
         let samples = if self.samples > 0 { format!(" and {} samples", self.samples) } else { String::new() };
         let cases = self.cases.iter().filter(|case| case.name != "samples").count();
         printable(&format!(
-            "{}, {cases} cases{samples}; {} (level {}) against {}; on the CPU ({})",
-            self.task, self.runtime, self.level, self.reference, self.cpu
+            "{}, {cases} cases{samples}{}; {} (level {}) against {}; on the CPU ({})",
+            self.task,
+            self.rules(),
+            self.runtime,
+            self.level,
+            self.reference,
+            self.cpu
         ))
+    }
+
+    /// Such as ", under the int8 rule". It is empty where the default tolerances alone applied.
+    fn rules(&self) -> String {
+        if self.looser_rules.is_empty() {
+            String::new()
+        } else {
+            format!(", under {}", self.looser_rules.join(" and "))
+        }
+    }
+
+    fn result(&self) -> &'static str {
+        if self.passed { "PASS" } else { "FAIL" }
+    }
+
+    /// Each export's own report, then a line for each, then the verdict on them all.
+    fn fmt_files(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for file in &self.files {
+            writeln!(f, "{}\n{file}\n", printable(&file.export))?;
+        }
+        let mut rules = Vec::new();
+        for file in &self.files {
+            writeln!(f, "{}  {}{}", file.result(), printable(&file.export), file.rules())?;
+            rules.extend(file.looser_rules.iter().map(String::as_str));
+        }
+        rules.sort_unstable();
+        rules.dedup();
+        let rules = if rules.is_empty() { String::new() } else { format!(", some under {}", rules.join(" and ")) };
+        let passed = self.files.iter().filter(|file| file.passed).count();
+        write!(f, "{}: {passed} of {} exports are in parity{rules}", self.result(), self.files.len())
     }
 }
 
 impl OutputReport {
+    pub(crate) fn passed_as_rounding(&self) -> bool {
+        self.passed && self.rounding.is_some()
+    }
+
     pub(super) fn verdict(&self) -> &'static str {
         match (self.passed, self.rounding) {
             (false, _) => "FAIL",
@@ -145,6 +189,9 @@ impl OutputReport {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.files.is_empty() {
+            return self.fmt_files(f);
+        }
         let outputs = self.grouped_outputs();
         let width = outputs.iter().map(|output| output.name.chars().count()).fold("output".len(), usize::max);
         let cosine = |text: String| if self.precision == "fp32" { String::new() } else { format!("  {text:>8}") };
@@ -161,7 +208,9 @@ impl Display for Report {
                 output.verdict()
             )?;
         }
-        self.findings().iter().chain(&self.remarks()).try_for_each(|line| writeln!(f, "{line}"))?;
-        write!(f, "{}: {}", if self.passed { "PASS" } else { "FAIL" }, self.setting())
+        for line in self.findings().iter().chain(&self.remarks()) {
+            writeln!(f, "{line}")?;
+        }
+        write!(f, "{}: {}", self.result(), self.setting())
     }
 }

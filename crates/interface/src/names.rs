@@ -25,15 +25,8 @@ pub const HIDDEN_STATES: &str = "hidden_states.";
 /// Followed by the layer.
 pub const ATTENTIONS: &str = "attentions.";
 
-/// For an output that each layer has one of, how their names start.
-pub fn per_layer(output: &str) -> Option<&'static str> {
-    [PRESENT, HIDDEN_STATES, ATTENTIONS].into_iter().find(|start| output.starts_with(start))
-}
-
-/// The input that a cache output feeds at the next step.
-pub fn past_for(present: &str) -> Option<String> {
-    present.strip_prefix(PRESENT).map(|rest| format!("{PAST}{rest}"))
-}
+/// Within the name of a cache, marks the keys or values of the encoder's output.
+pub const CROSS_ATTENTION: &str = ".encoder.";
 
 pub const MODEL_FILE: &str = "model.onnx";
 pub const ENCODER_FILE: &str = "encoder_model.onnx";

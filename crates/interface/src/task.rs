@@ -1,51 +1,6 @@
-//! A model, as everything after its definition sees it.
+//! The tasks, by optimum's names.
 
 use serde::{Deserialize, Serialize};
-
-use crate::Graph;
-
-/// The graphs of one task, and what it takes to feed them.
-#[derive(Clone, Debug)]
-pub struct Model {
-    pub task: Task,
-    /// [`Stage::Whole`] alone, or the other three in order.
-    pub graphs: Vec<(Stage, Graph)>,
-    pub facts: Facts,
-}
-
-/// Which part of a model a graph computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Stage {
-    Whole,
-    /// `input_ids`, `attention_mask` to `last_hidden_state`.
-    Encoder,
-    /// A decoder with no cache yet: `encoder_attention_mask`, `input_ids`, `encoder_hidden_states` to `logits` and,
-    /// for each layer, `present.{i}.decoder.key`, `.decoder.value`, `.encoder.key` and `.encoder.value`.
-    FirstStep,
-    /// The same inputs, then the caches in the same order, to `logits` and the `.decoder.` caches.
-    NextStep,
-}
-
-/// What inputs make sense for a model, and what its outputs mean.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Facts {
-    /// Rows of the token embedding table.
-    pub vocabulary: usize,
-    /// How many values `token_type_ids` can take; zero where it is not an input.
-    pub segments: usize,
-    /// The most tokens that fit in a row, where there is a limit.
-    pub positions: Option<usize>,
-    pub pad_token: Option<u32>,
-    /// A token that every row must hold, because the head reads it.
-    pub required_token: Option<u32>,
-    /// The first token that an encoder-decoder's decoder is fed.
-    pub decoder_start_token: Option<u32>,
-    /// Whether a padded token may have no key to see. Implementations disagree on what it then holds.
-    pub blind_padding: bool,
-    /// Class names by id; empty where the config has none.
-    pub labels: Vec<String>,
-    pub multi_label: bool,
-}
 
 /// What an export computes. It also parses from optimum's other names for a task.
 #[derive(

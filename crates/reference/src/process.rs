@@ -9,6 +9,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 use lockstep_error::{Error, Result};
+use lockstep_interface::Arithmetic;
 use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from, tune_for_tensors};
 use lockstep_wire::{self as wire, Call, Named, Reply};
 
@@ -76,7 +77,7 @@ impl Process {
             let log = tempfile::tempfile()?;
             let mut command = Command::new(&launch.program);
             load_libtorch_from(&mut command, &launch.libtorch);
-            command.arg(wire::VERSION).args(launch.threads.map(|threads| threads.to_string()));
+            command.arg(wire::BUILD).args(launch.threads.map(|threads| threads.to_string()));
             // Idle OpenMP threads would spin for long, and take the cores from ONNX Runtime.
             command.env("GOMP_SPINCOUNT", "5000").env("KMP_BLOCKTIME", "1");
             tune_for_tensors(&mut command);
@@ -97,7 +98,15 @@ impl Process {
 
     pub fn call(&mut self, call: &Call, batches: &[Named]) -> Result<Vec<Named>> {
         match wire::send(&mut self.requests, call, batches).and_then(|()| wire::receive::<Reply>(&mut self.replies)) {
-            Ok((Ok(()), batches)) => Ok(batches),
+            Ok((Ok(served), batches)) => {
+                if let Call::Run { arithmetic: Arithmetic::Fast, .. } = call {
+                    match served.without_onednn {
+                        None => tracing::info!("libtorch ran its linear layers on oneDNN"),
+                        Some(cause) => tracing::info!("libtorch ran its linear layers without oneDNN: {cause}"),
+                    }
+                }
+                Ok(batches)
+            }
             Ok((Err(problem), _)) if matches!(call, Call::Run { .. } | Call::Load { .. } | Call::Keep) => {
                 Err(Error::environment(format!("libtorch failed: {problem}")))
             }

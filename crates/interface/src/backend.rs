@@ -1,0 +1,84 @@
+//! What runs a model.
+
+use lockstep_error::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::{Array, Arrays, Port, Stage};
+
+/// libtorch on a model's graphs, or ONNX Runtime on its export.
+pub trait Backend {
+    /// Runs one stage. Names are the conventional ones, and inputs that the stage does not take are ignored.
+    fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays>;
+
+    /// The same for several batches, which a back end may compute side by side.
+    fn run_each(&mut self, stage: Stage, batches: &[Arrays]) -> Result<Vec<Arrays>> {
+        batches.iter().map(|inputs| self.run(stage, inputs)).collect()
+    }
+}
+
+/// The back end that an export is held to.
+pub trait Reference: Backend + Send {
+    fn abilities(&self) -> Abilities;
+
+    /// How it computes from now on. [`Arithmetic::Double`] needs [`Abilities::f64`].
+    fn set_arithmetic(&mut self, arithmetic: Arithmetic);
+
+    /// Runs a stage for the output of each module, in the order in which they are computed. Needs [`Abilities::trace`].
+    fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<ModuleOutput>>;
+
+    /// The embedding tables that it can show.
+    fn tables(&self) -> Vec<Box<dyn Table>>;
+
+    /// What it is, for a report.
+    fn describe(&self) -> String;
+
+    /// Gives back its memory. The next run takes it again.
+    fn release(&mut self);
+}
+
+/// What a reference can do beyond one call in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Abilities {
+    /// Compute in f64, which tells rounding from a fault.
+    pub f64: bool,
+    /// Give its modules' outputs, which locates a fault.
+    pub trace: bool,
+    /// Be fed its own keys and values.
+    pub cache: bool,
+}
+
+/// How a reference computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Arithmetic {
+    /// f32 on the fastest kernels, which round more. It can pass an export, but never fails one.
+    Fast,
+    /// f32 on the kernels that PyTorch uses.
+    #[default]
+    Single,
+    Double,
+}
+
+/// The value at the end of one of a model's modules.
+pub struct ModuleOutput {
+    /// Its name is transformers' path of the module.
+    pub port: Port,
+    pub value: Array,
+    /// The model's output that it also is, if any.
+    pub output: Option<String>,
+    /// The nearest modules that it is computed from, by their places in the trace.
+    pub sources: Vec<usize>,
+}
+
+/// A matrix whose rows a model looks up. Cases reach few of them, so it is compared with the export's directly.
+pub trait Table: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Rows and columns.
+    fn shape(&self) -> [usize; 2];
+
+    /// The stages that look rows up in it.
+    fn stages(&self) -> &[Stage];
+
+    /// Passes each run of whole rows to `visit`, with the number of its first row.
+    fn read(&self, visit: &mut dyn FnMut(usize, &[f32]) -> Result<()>) -> Result<()>;
+}

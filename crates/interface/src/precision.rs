@@ -1,0 +1,31 @@
+//! The types that an export can compute in.
+
+use serde::{Deserialize, Serialize};
+
+/// How an export stores and multiplies its matrices. Inputs and outputs are fp32 in every case.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Precision {
+    /// Unchanged.
+    #[default]
+    Fp32,
+    /// Half the size.
+    Fp16,
+    /// A quarter of the size, with activations quantized at run time.
+    Int8,
+}

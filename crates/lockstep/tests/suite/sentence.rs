@@ -1,0 +1,1 @@
+//! sentence-transformers folders and PEFT adapters.

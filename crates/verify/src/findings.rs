@@ -1,0 +1,298 @@
+//! Adds up the verdict on each measurement into a report. It is the same against a live reference and a recording.
+
+use lockstep_error::{Error, Result};
+use lockstep_interface::{Backend, Interface, Meaning, Port, Stage};
+
+use crate::cases::{Step, next_tokens};
+use crate::judge::{self, Baseline, Budget, ROUNDING_FACTOR, Rule, Verdict};
+use crate::measure::{Differences, Measurement};
+use crate::report::{self, CaseReport, OutputReport, Report, WorstElement};
+use crate::{Case, CaseKind, Settings, Subject};
+
+/// What became of one output of one call.
+pub struct Outcome<'a> {
+    /// The call's place in its case.
+    pub step: usize,
+    pub stage: Stage,
+    pub port: &'a Port,
+    /// Or why there was nothing to measure: a wrong shape, or values that are not finite.
+    pub measured: Result<Measurement, String>,
+}
+
+/// A call that fails.
+#[derive(Clone)]
+pub struct Failure {
+    pub case: Case,
+    pub step: usize,
+    /// Nothing if the graph did not run.
+    pub output: Option<String>,
+}
+
+pub struct Findings<'a> {
+    interface: &'a Interface,
+    settings: &'a Settings,
+    subject: Subject<'a>,
+    pub report: &'a mut Report,
+    /// In the order in which the outputs were first seen.
+    totals: Vec<Totals<'a>>,
+    smallest_failure: Option<Failure>,
+}
+
+/// One output, over all cases. A decoder's stages share their outputs, while an encoder's may only have the same names.
+struct Totals<'a> {
+    port: &'a Port,
+    is_encoders: bool,
+    baseline: Baseline,
+    differences: Differences,
+    worst: Option<WorstElement>,
+    has_failed: bool,
+    rounding: Option<report::Rounding>,
+    lowest_cosine: f64,
+    furthest_norm_ratio: f64,
+    lowest_agreement: Option<f64>,
+}
+
+impl<'a> Findings<'a> {
+    pub fn new(
+        interface: &'a Interface,
+        settings: &'a Settings,
+        subject: Subject<'a>,
+        report: &'a mut Report,
+    ) -> Result<Self> {
+        if let Some(pattern) = settings.unmatched_pattern(interface) {
+            return Err(Error::input(format!("there is a tolerance for {pattern:?}, which names no output")));
+        }
+        report.start(interface.task, subject.runtime, subject.precision);
+        report.skipped.clone_from(&settings.skip);
+        if let Some(budget) = Budget::of(subject.precision) {
+            report.notes.push(format!(
+                "{} cannot meet fp32 tolerances, so unless you give some, each output needs a cosine of {} ({} for a \
+                 layer's) and a norm within {}% in every case, and {}% of clear decisions must agree",
+                subject.precision,
+                budget.cosine,
+                budget.layer_cosine,
+                100.0 * budget.norm,
+                100.0 * budget.agreement,
+            ));
+        }
+        let mut findings = Self { interface, settings, subject, report, totals: Vec::new(), smallest_failure: None };
+        if settings.serves_padding() {
+            findings.require_masks();
+        }
+        Ok(findings)
+    }
+
+    fn require_masks(&mut self) {
+        for (&stage, ports) in self.interface.stages.iter().filter(|(stage, _)| **stage != Stage::NextStep) {
+            let is_mask = |port: &&Port| matches!(port.meaning, Meaning::AttentionMask | Meaning::EncoderMask);
+            for mask in ports.inputs.iter().filter(is_mask).map(|port| &port.name) {
+                if self.subject.export.part(stage).input(mask).is_none() {
+                    self.report.problem(format!(
+                        "the graph has no {mask} input, so padding changes its results; if you never pad, pass --skip padding"
+                    ));
+                }
+            }
+        }
+    }
+
+    pub fn subject(&self) -> Subject<'a> {
+        self.subject
+    }
+
+    pub fn rule(&self, port: &Port) -> Rule {
+        Rule::for_port(port, self.settings, self.subject.precision)
+    }
+
+    /// The export's side of a case. If the graph fails on it, that is noted and there are no steps.
+    pub fn run_export(&mut self, case: &mut Case, export: &mut dyn Backend) -> Vec<Step> {
+        // All batches of samples share a line.
+        if self.report.cases.last().is_none_or(|last| last.name != case.name) {
+            let Case { name, kind, shape, text, .. } = case.clone();
+            self.report.cases.push(CaseReport { name, kind, shape, text, passed: true, max_abs: 0.0 });
+        }
+        case.run(export, self.interface).unwrap_or_else(|error| {
+            let problem = format!("with {} at {:?}: {error}", case.name, case.shape);
+            self.fail(Failure { case: case.clone(), step: 0, output: None }, Some(problem));
+            Vec::new()
+        })
+    }
+
+    /// Takes each output's baseline from the outcomes of the first case, as far as those have it.
+    pub fn set_baselines(&mut self, outcomes: &[Outcome<'a>]) {
+        for outcome in outcomes {
+            if let Ok(found) = &outcome.measured {
+                let rounding = found.rounding().map_or(0.0, |rounding| rounding.reference);
+                self.totals_mut(outcome).baseline = Baseline { size: found.moments().reference_size(), rounding };
+            }
+        }
+    }
+
+    pub fn verdict(&self, outcome: &Outcome<'_>) -> Verdict {
+        let Ok(found) = &outcome.measured else { return Verdict::Fails };
+        let totals = self.totals.iter().find(|totals| totals.is_of(outcome));
+        let baseline = totals.map(|totals| totals.baseline).unwrap_or_default();
+        judge::judge(outcome.port, &self.rule(outcome.port), found, baseline)
+    }
+
+    pub fn all_pass(&self, outcomes: &[Outcome<'_>]) -> bool {
+        outcomes.iter().all(|outcome| self.verdict(outcome) != Verdict::Fails)
+    }
+
+    /// Enters the outcomes of the case that [`Self::run_export`] ran last.
+    pub fn add(&mut self, case: &Case, outcomes: Vec<Outcome<'a>>) {
+        for outcome in outcomes {
+            let verdict = self.verdict(&outcome);
+            if let Ok(found) = &outcome.measured {
+                let is_lossy = matches!(self.rule(outcome.port), Rule::Lossy(_));
+                self.totals_mut(&outcome).add(&case.name, found, verdict, is_lossy);
+                if let Some(line) = self.report.cases.last_mut() {
+                    line.max_abs = line.max_abs.max(found.differences.max_abs.into());
+                }
+            }
+            if verdict == Verdict::Fails {
+                let failure =
+                    Failure { case: case.clone(), step: outcome.step, output: Some(outcome.port.name.clone()) };
+                self.fail(failure, outcome.measured.err().map(|problem| format!("{problem} with {}", case.name)));
+            }
+        }
+    }
+
+    /// The export was fed the reference's own continuation, so where each of its tops agrees, it writes the same text.
+    /// A top can differ only by a near tie, unless the logits fail too.
+    pub fn compare_continuations(&mut self, expected: &[Step], actual: &[Step]) {
+        let tops = |steps: &[Step]| -> Vec<i64> {
+            steps.iter().filter_map(|step| next_tokens(self.interface, step)).flatten().collect()
+        };
+        let (actual, expected) = (tops(actual), tops(expected));
+        if !actual.is_empty() {
+            let same = actual.iter().zip(&expected).filter(|(actual, expected)| actual == expected).count();
+            self.report.agreement.insert("greedy_continuation".into(), same as f64 / expected.len() as f64);
+        }
+    }
+
+    fn totals_mut(&mut self, outcome: &Outcome<'a>) -> &mut Totals<'a> {
+        let known = self.totals.iter().position(|totals| totals.is_of(outcome));
+        let place = known.unwrap_or_else(|| {
+            self.totals.push(Totals::new(outcome.port, outcome.stage == Stage::Encoder));
+            self.totals.len() - 1
+        });
+        &mut self.totals[place]
+    }
+
+    fn fail(&mut self, failure: Failure, problem: Option<String>) {
+        let is_cases_first = self.report.cases.last_mut().is_some_and(|line| std::mem::take(&mut line.passed));
+        if let Some(problem) = problem.filter(|_| is_cases_first || self.report.problems.is_empty()) {
+            self.report.problem(problem);
+        }
+        let size = |failure: &Failure| {
+            (failure.case.kind != CaseKind::Plain, failure.case.shape.iter().product::<usize>(), failure.step)
+        };
+        if self.smallest_failure.as_ref().is_none_or(|smallest| size(&failure) < size(smallest)) {
+            self.smallest_failure = Some(failure);
+        }
+    }
+
+    /// Settles the verdict. Returns the smallest call that fails.
+    pub fn conclude(&mut self) -> Option<Failure> {
+        self.report.outputs = self.totals.iter().map(|totals| self.output_report(totals)).collect();
+        self.report.looser_rules = self.looser_rules();
+        let report = &mut *self.report;
+        if report.outputs.is_empty() && report.problems.is_empty() {
+            report.problem("no output could be compared".into());
+        }
+        if report.outputs.iter().any(OutputReport::passed_as_rounding) {
+            report.notes.push(format!(
+                "some differences are beyond the default tolerances and pass as rounding: the export is at most \
+                 {ROUNDING_FACTOR} times as far from libtorch's f64 as libtorch's own f32 is"
+            ));
+        }
+        report.passed = report.problems.is_empty() && report.outputs.iter().all(|output| output.passed);
+        report.failing_case = self.smallest_failure.as_ref().map(|failure| failure.case.clone());
+        self.smallest_failure.clone()
+    }
+
+    fn looser_rules(&self) -> Vec<String> {
+        let rules: Vec<_> = self.totals.iter().map(|totals| self.rule(totals.port)).collect();
+        let mut looser = Vec::new();
+        if rules.iter().any(|rule| matches!(rule, Rule::Lossy(_))) {
+            looser.push(format!("the {} rule", self.subject.precision));
+        }
+        if rules.iter().any(|rule| matches!(rule, Rule::Elementwise(tolerance) if tolerance.is_looser_than_default())) {
+            looser.push("your looser tolerances".into());
+        }
+        if self.report.outputs.iter().any(OutputReport::passed_as_rounding) {
+            looser.push("the rounding allowance".into());
+        }
+        looser
+    }
+
+    fn output_report(&self, totals: &Totals<'_>) -> OutputReport {
+        let (Totals { port, differences, .. }, tolerance) = (totals, self.settings.tolerance_of(&totals.port.name));
+        let shares_name = self.totals.iter().any(|other| !other.is_encoders && other.port.name == port.name);
+        OutputReport {
+            name: if totals.is_encoders && shares_name { format!("encoder.{}", port.name) } else { port.name.clone() },
+            group: port.meaning.layer_group(),
+            passed: !totals.has_failed && differences.compared > 0,
+            compared: differences.compared,
+            beyond_tolerance: differences.beyond,
+            max_abs: differences.max_abs.into(),
+            max_rel: differences.max_rel.into(),
+            rtol: tolerance.relative(),
+            atol: tolerance.absolute(),
+            atol_needed: differences.worst.map_or(0.0, |worst| worst.atol_needed()),
+            worst: totals.worst.clone(),
+            rounding: totals.rounding,
+            cosine: totals.lowest_cosine,
+            scale: totals.furthest_norm_ratio,
+            agreement: totals.lowest_agreement,
+            histogram: differences.histogram.into(),
+        }
+    }
+}
+
+impl<'a> Totals<'a> {
+    fn new(port: &'a Port, is_encoders: bool) -> Self {
+        Self {
+            port,
+            is_encoders,
+            baseline: Baseline::default(),
+            differences: Differences::default(),
+            worst: None,
+            has_failed: false,
+            rounding: None,
+            lowest_cosine: 1.0,
+            furthest_norm_ratio: 1.0,
+            lowest_agreement: None,
+        }
+    }
+
+    fn is_of(&self, outcome: &Outcome<'_>) -> bool {
+        self.port.name == outcome.port.name && self.is_encoders == (outcome.stage == Stage::Encoder)
+    }
+
+    fn add(&mut self, case: &str, found: &Measurement, verdict: Verdict, is_lossy: bool) {
+        self.has_failed |= verdict == Verdict::Fails;
+        if let Some(worst) = found.differences.worst.filter(|_| found.differences.is_worse_than(&self.differences)) {
+            let (case, index) = (case.into(), found.worst_index.clone());
+            self.worst = Some(WorstElement { case, index, onnx: worst.export, reference: worst.reference });
+        }
+        self.differences.merge(&found.differences);
+
+        let moments = found.moments();
+        self.lowest_cosine = self.lowest_cosine.min(moments.cosine());
+        if (moments.norm_ratio() - 1.0).abs() > (self.furthest_norm_ratio - 1.0).abs() {
+            self.furthest_norm_ratio = moments.norm_ratio();
+        }
+        self.lowest_agreement = self.lowest_agreement.into_iter().chain(found.decisions.agreement()).reduce(f64::min);
+
+        if let Some(rounding) = found.rounding().filter(|_| found.differences.beyond > 0 && !is_lossy) {
+            let explains = judge::is_rounding(found, self.baseline);
+            let new = report::Rounding { onnx: rounding.export, reference: rounding.reference, explains };
+            // The report quotes the furthest call, and one that rounding does not explain before any that it does.
+            let rank = |rounding: report::Rounding| (!rounding.explains, rounding.onnx);
+            if self.rounding.is_none_or(|old| rank(new) > rank(old)) {
+                self.rounding = Some(new);
+            }
+        }
+    }
+}
