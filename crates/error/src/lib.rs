@@ -1,8 +1,10 @@
 //! The error that every Lockstep crate returns.
 
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
+use std::{env, io};
+
+const TEMPORARY_FOLDER_HINT: &str = "make room there, or set TMPDIR (TMP on Windows) to another temporary folder";
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -51,12 +53,21 @@ impl Error {
 
     /// A failure to write `path`. A path that cannot be what it is used as is the input's fault.
     pub fn writing(path: &Path, cause: io::Error) -> Self {
-        use io::ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, NotFound};
+        use io::ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, NotFound, QuotaExceeded, StorageFull};
         let message = format!("cannot write {}: {cause}", path.display());
         match cause.kind() {
             NotFound | AlreadyExists | IsADirectory | NotADirectory => Self::input(message),
+            StorageFull | QuotaExceeded if path.starts_with(env::temp_dir()) => {
+                Self::environment(message).with_hint(TEMPORARY_FOLDER_HINT)
+            }
             _ => Self::environment(message),
         }
+    }
+
+    /// A failure to use the system's temporary folder, which is never the input's fault.
+    pub fn temporary(cause: io::Error) -> Self {
+        Self::environment(format!("cannot write to the temporary folder {}: {cause}", env::temp_dir().display()))
+            .with_hint(TEMPORARY_FOLDER_HINT)
     }
 
     /// Adds what the user can do next.

@@ -1,10 +1,10 @@
 //! The config and tokenizer files beside an export: writing ours, and holding anyone's to the source's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES};
+use lockstep_checkpoint::{Json, TOKENIZER_FILES};
 use lockstep_error::{Error, Result};
 use lockstep_files::read_json;
 use lockstep_interface::Interface;
@@ -17,13 +17,6 @@ use serde_json::Value;
 use crate::opened::Opened;
 
 const CONFIG: &str = "config.json";
-const WRITTEN_FOR_TOKENIZER: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
-
-/// The files that [`write()`] may make.
-pub fn names(description: &Description) -> Vec<String> {
-    let names = description.files.keys().map(String::as_str).chain([CONFIG]).chain(WRITTEN_FOR_TOKENIZER);
-    names.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
-}
 
 pub fn write(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
     let (description, definition) = (&opened.checkpoint.description, &opened.definition);

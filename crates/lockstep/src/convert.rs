@@ -1,16 +1,17 @@
 //! `convert`: write an export, check it, and only then put it in place.
 
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::{fs, thread};
 
 use lockstep_error::{Error, Result};
 use lockstep_models::Request;
+use lockstep_onnx::Value;
 use lockstep_session::Export;
 use lockstep_verify::report::Report;
 
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
-use crate::publish::Staging;
+use crate::publish::{self, Scratch, Sealing, Staging};
 use crate::verify::{Proof, joined};
 use crate::{CheckOptions, ExportOptions, Layout, Model, Task, companions};
 
@@ -20,7 +21,7 @@ use crate::{CheckOptions, ExportOptions, Layout, Model, Task, companions};
 pub struct Conversion {
     /// What the export computes.
     pub task: Task,
-    /// The files that were written. There are none if the check failed.
+    /// The files that were written, apart from the hidden manifest. There are none if the check failed.
     pub files: Vec<PathBuf>,
     /// What was left out or assumed.
     pub warnings: Vec<String>,
@@ -30,6 +31,9 @@ pub struct Conversion {
 
 /// Exports `model` into the folder `out`, and verifies it if `check` is given.
 ///
+/// It replaces only files that Lockstep wrote and nobody has changed since. Any other file in the way is an error,
+/// unless [`ExportOptions::force`] is set.
+///
 /// After an error or a failed check, `out` is as it was. A failed check is no error: look at [`Conversion::report`].
 pub fn convert(
     model: &Model,
@@ -38,56 +42,113 @@ pub fn convert(
     check: Option<&CheckOptions>,
 ) -> Result<Conversion> {
     let out = out.as_ref();
-    let opened = Opened::new(&model.source, opened::open(&model.source)?, &model.request())?;
-    let (defined, description) = (&opened.definition.interface, &opened.checkpoint.description);
-    let request = Request { task: Some(defined.task), ..model.request() };
-    let metadata = Metadata::new(request, options.for_model(model, defined.task), companions::names(description));
-    let signatures = lockstep_convert::signatures(defined, &opened.definition.graphs, &metadata.options)?;
-    let proof = check.map(|check| Proof::start(&opened, check, options.dtype)).transpose()?;
-
-    let staging = Staging::new(out)?;
-    let folder = if options.layout == Layout::Hub { staging.folder().join("onnx") } else { staging.folder() };
-    let write_graphs = || {
-        std::fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
-        lockstep_convert::write(
-            defined,
-            &opened.definition.graphs,
-            &opened.checkpoint.weights,
-            &metadata.options,
-            &metadata.entries()?,
-            &folder,
-        )
-    };
-    let (mut warnings, report, moves) = thread::scope(|scope| {
-        let graphs = scope.spawn(write_graphs);
-        let (tokenizer, warnings) = companions::load_tokenizer(&opened)?;
-        companions::write(&opened, tokenizer.as_ref(), &staging.folder())?;
-        let warnings = [opened.warnings(), warnings].concat();
-        let Some(proof) = proof else {
-            opened::discard(tokenizer);
-            return joined(graphs).and_then(|()| Ok((warnings, None, staging.plan(description)?)));
-        };
-
-        let (mut report, mut moves) = (Report::about(&model.source.name, out), None);
-        let ids = signatures.first().and_then(|(_, signature)| signature.inputs.first());
-        proof.run(ids, tokenizer.as_ref(), &mut report, || {
-            joined(graphs)?;
-            moves = Some(staging.plan(description)?);
-            let mut export = Export::open(&folder)?;
-            export.match_names(&metadata.options.renames).map(|()| export)
-        })?;
-        opened::discard(tokenizer);
-        Ok((warnings, Some(report), moves.unwrap_or_default()))
-    })?;
-
-    let is_sound = report.as_ref().is_none_or(|report| report.passed);
-    warnings.extend(moves.kept.iter().map(|name| {
-        format!("{} is the checkpoint's own file and stays as it is, though the export's would differ", name.display())
-    }));
-    Ok(Conversion {
-        task: defined.task,
-        files: if is_sound { staging.publish(&moves)? } else { Vec::new() },
-        warnings,
-        report,
+    let opened = open(model)?;
+    let job = Job::start(model, &opened, options, check)?;
+    let description = &opened.checkpoint.description;
+    let staging = Staging::new(out, description.files.values().chain([&description.config_path]), options.force)?;
+    thread::scope(|scope| {
+        let sealing = Sealing::start(scope, &staging);
+        let before_check = || staging.check_way_is_clear().map(|()| sealing.all_written());
+        let mut conversion = job.run(&staging.folder(), out, before_check)?;
+        if conversion.report.as_ref().is_none_or(|report| report.passed) {
+            let published = staging.publish(sealing.finish()?)?;
+            conversion.files = published.files;
+            conversion.warnings.extend(published.warnings);
+        }
+        Ok(conversion)
     })
+}
+
+/// Converts into a temporary folder, only for the verdict. The report calls the export `name`.
+pub(crate) fn try_out(model: &Model, name: &str, options: &ExportOptions, check: &CheckOptions) -> Result<Report> {
+    let opened = open(model)?;
+    let job = Job::start(model, &opened, options, Some(check))?;
+    let scratch = Scratch::temporary()?;
+    let conversion = job.run(scratch.path(), Path::new(name), || Ok(()))?;
+    let mut report = conversion.report.ok_or_else(|| Error::environment("the check gave no report"))?;
+    report.notes.extend(conversion.warnings);
+    Ok(report)
+}
+
+fn open(model: &Model) -> Result<Opened<'_>> {
+    model.check_combination()?;
+    tracing::info!("reading {}", model.source.name);
+    Opened::new(&model.source, opened::open(&model.source)?, &model.request())
+}
+
+/// A conversion whose options have been accepted, and whose reference is already starting.
+struct Job<'a> {
+    opened: &'a Opened<'a>,
+    metadata: Metadata,
+    layout: Layout,
+    /// How the export will declare its first input, which the cases must fit.
+    input_ids: Option<Value>,
+    proof: Option<Proof<'a>>,
+}
+
+impl<'a> Job<'a> {
+    fn start(
+        model: &Model,
+        opened: &'a Opened<'a>,
+        options: &ExportOptions,
+        check: Option<&CheckOptions>,
+    ) -> Result<Self> {
+        let definition = &opened.definition;
+        let task = definition.interface.task;
+        let metadata = Metadata::new(Request { task: Some(task), ..model.request() }, options.for_model(model, task));
+        let files = lockstep_convert::signatures(&definition.interface, &definition.graphs, &metadata.options)?;
+        let input_ids = files.first().and_then(|(_, signature)| signature.inputs.first()).cloned();
+        let mut proof = None;
+        if let Some(check) = check {
+            check.refuse_options_for_existing_exports(options.dtype)?;
+            proof = Some(Proof::start(opened, check, options.dtype)?);
+        }
+        Ok(Self { opened, metadata, layout: options.layout, input_ids, proof })
+    }
+
+    /// Writes the export into `folder`, and checks it there under the name `shown_as`.
+    ///
+    /// The graphs are written on a thread of their own, while this one loads the tokenizer and starts the cases.
+    fn run(self, folder: &Path, shown_as: &Path, before_check: impl FnOnce() -> Result<()>) -> Result<Conversion> {
+        let Self { opened, metadata, layout, input_ids, proof } = self;
+        let graph_folder = match layout {
+            Layout::Flat => folder.to_owned(),
+            Layout::Hub => folder.join("onnx"),
+        };
+        thread::scope(|scope| {
+            let graphs = scope.spawn(|| write_graphs(opened, &metadata, &graph_folder));
+            let (tokenizer, tokenizer_warnings) = companions::load_tokenizer(opened)?;
+            publish::uninterrupted(|| companions::write(opened, tokenizer.as_ref(), folder))?;
+            let mut conversion = Conversion {
+                task: opened.definition.interface.task,
+                files: Vec::new(),
+                warnings: [opened.warnings(), tokenizer_warnings].concat(),
+                report: None,
+            };
+            let Some(proof) = proof else {
+                opened::discard(tokenizer);
+                return joined(graphs).map(|()| conversion);
+            };
+
+            let report = conversion.report.insert(Report::about(&opened.source.name, shown_as));
+            proof.run(input_ids.as_ref(), tokenizer.as_ref(), report, || {
+                joined(graphs)?;
+                before_check()?;
+                tracing::info!("checking the export");
+                let mut export = Export::open(&graph_folder)?;
+                export.match_names(&metadata.options.renames)?;
+                Ok(export)
+            })?;
+            opened::discard(tokenizer);
+            Ok(conversion)
+        })
+    }
+}
+
+fn write_graphs(opened: &Opened<'_>, metadata: &Metadata, folder: &Path) -> Result<()> {
+    let Opened { definition, checkpoint, .. } = opened;
+    tracing::info!("writing the graphs for {} into {}", definition.interface.task, folder.display());
+    publish::uninterrupted(|| fs::create_dir_all(folder)).map_err(|cause| Error::writing(folder, cause))?;
+    let (options, entries) = (&metadata.options, metadata.entries()?);
+    lockstep_convert::write(&definition.interface, &definition.graphs, &checkpoint.weights, options, &entries, folder)
 }

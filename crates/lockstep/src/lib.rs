@@ -1,7 +1,9 @@
 //! Converts PyTorch transformer checkpoints to ONNX, and proves the result against libtorch.
 //!
 //! [`convert`] writes an export and checks it. [`verify`] checks anyone's export, so a service can assert parity in a
-//! test of its own. Nothing here prints: what there is to say is in the result.
+//! test of its own. [`check`] runs a `lockstep.toml`, [`generate`] streams text from an export, and [`bench()`] times
+//! exports. Nothing here prints or handles signals: what there is to say is in the result, and each step is a `tracing`
+//! event.
 //!
 //! ```
 //! use lockstep::{CheckOptions, ExportOptions, Model};
@@ -37,19 +39,26 @@
 
 #![warn(missing_docs)]
 
-#[doc(hidden)]
-pub mod cli;
+mod bench;
 mod companions;
 mod convert;
 mod engines;
 mod foreign;
+mod generate;
+mod inspect;
+mod matrix;
 mod metadata;
 mod opened;
 mod options;
 mod publish;
+mod report_file;
+mod served;
+mod tokenize;
 mod verify;
 
+pub use bench::{BenchOptions, Timing, bench};
 pub use convert::{Conversion, convert};
+pub use generate::{GenerateOptions, Generated, generate};
 pub use lockstep_convert::{InputType, Precision};
 pub use lockstep_error::{Error, ErrorKind, Result};
 pub use lockstep_interface::Task;
@@ -57,12 +66,25 @@ pub use lockstep_models::{Extra, Head, HeadInput};
 pub use lockstep_session::Level;
 pub use lockstep_verify::report::Report;
 pub use lockstep_verify::{CaseKind, Tolerance};
-pub use options::{CheckOptions, ExportOptions, Layout, Model, RuntimeOptions, SampleOptions, Source};
+pub use matrix::{Matrix, MatrixOptions, MatrixReport, Shard, check};
+pub use options::{
+    CheckOptions, ExportOptions, Layout, Model, RuntimeOptions, SampleOptions, Source, TextOptions, parse_task,
+};
+pub use publish::prepare_to_exit;
 pub use verify::{record, verify};
+// These serve the command alone, and may change in any release.
+#[doc(hidden)]
+pub use {
+    engines::try_runtime,
+    inspect::{PortStyle, inspect},
+    tokenize::tokenize,
+};
 
-/// The parts of a [`Report`].
+/// The parts of a [`Report`] and of a [`MatrixReport`], and writing them to a file.
 pub mod report {
     pub use lockstep_verify::report::{
-        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Rounding, WorstElement,
+        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Rounding, Row, Status, WorstElement,
     };
+
+    pub use crate::report_file::ReportFile;
 }

@@ -9,20 +9,21 @@ use lockstep_session::Part;
 use serde::{Deserialize, Serialize};
 
 const KEY: &str = "lockstep";
-const VERSION: u32 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Metadata {
-    version: u32,
+    version: u64,
     pub request: Request,
     pub options: Options,
-    /// The files beside the ONNX ones that belong to the export.
-    pub files: Vec<String>,
+    /// Only in version 1. The folder's manifest has taken its place.
+    #[serde(default, skip_serializing)]
+    files: Vec<String>,
 }
 
 impl Metadata {
-    pub fn new(request: Request, options: Options, files: Vec<String>) -> Self {
-        Self { version: VERSION, request, options, files }
+    pub fn new(request: Request, options: Options) -> Self {
+        Self { version: VERSION, request, options, files: Vec::new() }
     }
 
     pub fn entries(&self) -> Result<[(&'static str, String); 1]> {
@@ -32,16 +33,19 @@ impl Metadata {
     /// Nothing for another tool's export.
     pub fn of(part: &Part) -> Result<Option<Self>> {
         let Some(text) = part.model.metadata(KEY) else { return Ok(None) };
-        let damaged = |cause| Error::input(format!("the metadata of {} is damaged: {cause}", part.path.display()));
+        let path = part.path.display();
+        let damaged = |cause| Error::input(format!("the metadata of {path} is damaged: {cause}"));
         let value: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
-        if value["version"] != VERSION {
-            let problem = format!(
-                "{} has metadata of version {}, and this Lockstep reads {VERSION}",
-                part.path.display(),
-                value["version"]
-            );
+        let version = &value["version"];
+        if !version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version)) {
+            let problem = format!("{path} has metadata of version {version}, and this Lockstep reads up to {VERSION}");
             return Err(Error::input(problem).with_hint("upgrade Lockstep"));
         }
         serde_json::from_value(value).map(Some).map_err(damaged)
+    }
+
+    /// For a version 1 export, the other files that may belong to it.
+    pub fn into_version1_files(self) -> Option<Vec<String>> {
+        (self.version == 1).then_some(self.files)
     }
 }

@@ -2,6 +2,9 @@
 
 use std::process::Stdio;
 
+use lockstep::{
+    BenchOptions, CaseKind, CheckOptions, ErrorKind, GenerateOptions, Generated, Model, Precision, Task, TextOptions,
+};
 use lockstep_interface::{Array, Arrays, Backend, Stage, names};
 use lockstep_onnx::proto::Tensor;
 use lockstep_session::Export;
@@ -143,4 +146,73 @@ fn quiet_says_nothing_and_a_closed_pipe_is_no_error() {
         let output = child.wait_with_output().unwrap();
         assert_eq!((output.status.code(), output.stderr), (Some(code), Vec::new()), "{line}");
     }
+}
+
+#[test]
+fn verbose_logs_each_step_to_standard_error_only() {
+    let sandbox = Sandbox::new();
+    let outcome = sandbox.run(0, "convert @models/bert out --verbose");
+    for step in ["writing the graphs", "checking the export", "moving the export"] {
+        assert!(outcome.stderr.contains(step) && !outcome.stdout.contains(step), "{step}: {}", outcome.stderr);
+    }
+    assert!(!sandbox.run(0, "convert @models/bert out --no-verify").stderr.contains("writing the graphs"));
+}
+
+#[test]
+fn verify_takes_one_file_of_a_folder_and_the_type_to_judge_by() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @models/bert out --no-verify --dtype int8");
+    sandbox.write("out/broken.onnx", "not a graph");
+    sandbox.refuses("verify @models/bert out", &["broken.onnx"]);
+    sandbox.run(0, "verify @models/bert out --file model.onnx");
+    sandbox.run(1, "verify @models/bert out --file model.onnx --dtype fp32");
+}
+
+#[test]
+fn the_library_generates_and_times_as_the_command_does() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @models/t5 out --no-verify");
+    let texts = TextOptions { texts: vec!["the ferry".into(), "soup".into()], ..Default::default() };
+    let mut text = String::new();
+    let options = GenerateOptions { max_new_tokens: 6, top_k: Some(20), ..Default::default() };
+    let collect = |generated: Generated<'_>| {
+        match generated {
+            Generated::Text(piece) => text.push_str(piece),
+            Generated::End => text.push('\n'),
+            Generated::Note(_) => {}
+        }
+        Ok(())
+    };
+    lockstep::generate(sandbox.path("out"), &texts, &options, collect).unwrap();
+    assert!(!text.trim().is_empty());
+    assert_eq!(text, sandbox.run(0, "generate out --text the~ferry --text soup --max-new-tokens 6 --top-k 20").stdout);
+
+    sandbox.run(0, "convert @models/gpt2 decoder --no-verify");
+    sandbox.run(0, "convert @models/bert encoder --no-verify --sequence-length 16");
+    let exports = ["out", "decoder", "encoder"].map(|name| sandbox.path(name));
+    let timings = lockstep::bench(&exports, &texts, &BenchOptions { rounds: 1, ..Default::default() }).unwrap();
+    assert_eq!(timings.iter().map(|timing| timing.step_ms.is_some()).collect::<Vec<_>>(), [true, true, false]);
+}
+
+#[test]
+fn the_options_rules_hold_for_a_caller_of_the_library() {
+    let sandbox = Sandbox::new();
+    let (model, out) = (Model::new(support::testdata("models/bert")), sandbox.path("out"));
+    let refusal = |model: &Model, check: CheckOptions| {
+        let error = lockstep::convert(model, &out, &Default::default(), Some(&check)).unwrap_err();
+        assert!(error.kind() == ErrorKind::Input && !out.exists(), "{error}");
+        error.to_string()
+    };
+    for (check, named) in [
+        (CheckOptions { min_share: Some(0.9), ..Default::default() }, "needs --samples"),
+        (CheckOptions { skip: vec![CaseKind::Plain], ..Default::default() }, "plain"),
+        (CheckOptions { rtol: Some(f64::NAN), ..Default::default() }, "tolerance"),
+        (CheckOptions { dtype: Some(Precision::Int8), ..Default::default() }, "int8"),
+    ] {
+        assert!(refusal(&model, check).contains(named), "{named}");
+    }
+    let both = Model { task: Some(Task::FillMask), heads: vec!["a=classifier:cls".parse().unwrap()], ..model };
+    assert!(refusal(&both, Default::default()).contains("--head"));
+    let no_rounds = BenchOptions { rounds: 0, ..Default::default() };
+    assert!(lockstep::bench(&[&out], &Default::default(), &no_rounds).unwrap_err().to_string().contains("--rounds"));
 }

@@ -1,5 +1,7 @@
 //! `lockstep check`, and the Action's script around it.
 
+use lockstep::report::Status;
+
 use crate::support::{self, Sandbox, expect};
 
 fn with_matrix(text: &str) -> Sandbox {
@@ -80,6 +82,27 @@ fn unknown_keys_and_versions_are_errors() {
     ] {
         with_matrix(text).refuses("check ci/lockstep.toml", &["lockstep.toml", named]);
     }
+}
+
+#[test]
+fn the_library_runs_a_matrix_and_an_empty_shard_passes() {
+    let sandbox = with_matrix("check = [{ model = '../model', threads = 1 }, { model = '../absent' }]");
+    let run = |shard: &str| {
+        let options = lockstep::MatrixOptions { shard: Some(shard.parse().unwrap()), ..Default::default() };
+        lockstep::check(sandbox.path("ci/lockstep.toml"), &options).unwrap()
+    };
+    let whole = run("1/1");
+    assert_eq!(whole.rows.iter().map(|row| row.status).collect::<Vec<_>>(), [Status::Passed, Status::Error]);
+    assert!(!whole.passed() && !whole.has_failure() && whole.has_bad_input());
+    let empty = run("3/3");
+    assert!(empty.rows.is_empty() && empty.passed());
+}
+
+#[test]
+fn a_temporary_folder_that_cannot_be_used_is_exit_3() {
+    let sandbox = with_matrix("[[check]]\nmodel = '../model'");
+    let outcome = expect(3, sandbox.command("check ci/lockstep.toml").env("TMPDIR", sandbox.path("absent")));
+    assert!(outcome.stdout.contains("temporary folder") && outcome.stdout.contains("TMPDIR"), "{}", outcome.stdout);
 }
 
 #[test]

@@ -1,0 +1,37 @@
+//! How an export is written.
+
+use lockstep::{ExportOptions, InputType, Layout, Precision};
+use strum::VariantNames;
+
+use super::one_of;
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "The export")]
+pub struct ExportFlags {
+    /// From 11, the default, to 23
+    #[arg(long)]
+    opset: Option<i64>,
+    /// Fix the sequence axis at this length
+    #[arg(long, value_name = "N")]
+    sequence_length: Option<usize>,
+    /// The type of the integer inputs
+    #[arg(long, default_value_t, value_name = "TYPE", value_parser = one_of::<InputType>(InputType::VARIANTS))]
+    input_type: InputType,
+    /// Skip the work on padding, with the same answers at real tokens
+    #[arg(long)]
+    optimize: bool,
+    /// The type of the weights
+    #[arg(long, default_value_t, value_parser = one_of::<Precision>(Precision::VARIANTS))]
+    dtype: Precision,
+    /// Where the ONNX files go: beside the config, as optimum has them, or in onnx/, as transformers.js and
+    /// sentence-transformers look for them
+    #[arg(long, default_value_t, value_parser = one_of::<Layout>(Layout::VARIANTS))]
+    layout: Layout,
+}
+
+impl From<ExportFlags> for ExportOptions {
+    fn from(flags: ExportFlags) -> Self {
+        let ExportFlags { opset, sequence_length, input_type, optimize, dtype, layout } = flags;
+        Self { opset, sequence_length, input_type, optimize, dtype, layout, force: false }
+    }
+}

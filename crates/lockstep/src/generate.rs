@@ -1,0 +1,117 @@
+//! `generate`: streams text from an export.
+
+use std::path::Path;
+
+use lockstep_error::{Error, Result};
+use lockstep_session::{Generation, Sampling};
+use serde::Deserialize;
+
+use crate::served::Served;
+use crate::{RuntimeOptions, TextOptions, companions, engines};
+
+/// How text is generated. It is greedy unless `top_k`, `top_p` or `temperature` is given.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct GenerateOptions {
+    /// Stops after this many tokens. The default is 64.
+    pub max_new_tokens: usize,
+    /// Samples among this many of the likeliest tokens; 0 for all.
+    pub top_k: Option<usize>,
+    /// Samples among the likeliest tokens that make up this probability; 0 for all.
+    pub top_p: Option<f64>,
+    /// Samples at this temperature; 0 is greedy.
+    pub temperature: Option<f64>,
+    /// Seeds the sampling.
+    pub seed: u64,
+    /// How the export is run.
+    pub runtime: RuntimeOptions,
+    /// Shows the fetching of ONNX Runtime on standard error.
+    #[serde(skip)]
+    pub progress: bool,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self {
+            max_new_tokens: 64,
+            top_k: None,
+            top_p: None,
+            temperature: None,
+            seed: 0,
+            runtime: RuntimeOptions::default(),
+            progress: false,
+        }
+    }
+}
+
+impl GenerateOptions {
+    fn sampling(&self) -> Result<Sampling> {
+        let (top_k, top_p) = (self.top_k.unwrap_or(0), self.top_p.unwrap_or(0.0));
+        let asks_to_sample = top_k > 0 || top_p > 0.0;
+        let temperature = self.temperature.unwrap_or(if asks_to_sample { 1.0 } else { 0.0 });
+        if !(0.0..=1.0).contains(&top_p) || !(0.0..f64::INFINITY).contains(&temperature) {
+            return Err(Error::input("--top-p is from 0 to 1, and --temperature from 0 up"));
+        }
+        Ok(Sampling { top_k, top_p, temperature, seed: self.seed })
+    }
+}
+
+/// What [`generate`] gives as it goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Generated<'a> {
+    /// The next piece of the current prompt's continuation.
+    Text(&'a str),
+    /// The current prompt's continuation is complete.
+    End,
+    /// Something that the user should know, such as a setting of the model that is not applied.
+    Note(&'a str),
+}
+
+/// Continues each of `prompts` with `export`, a folder or an ONNX file with its tokenizer beside it.
+///
+/// `emit` gets the text as it is made. An error from it ends the generation.
+pub fn generate(
+    export: impl AsRef<Path>,
+    prompts: &TextOptions,
+    options: &GenerateOptions,
+    mut emit: impl FnMut(Generated<'_>) -> Result<()>,
+) -> Result<()> {
+    let prompts = prompts.to_texts()?;
+    let sampling = options.sampling()?;
+    let served = Served::open(export.as_ref())?;
+    let Served { export, tokenizer, config } = &served;
+    let generation_config = companions::config_in(&export.folder, "generation_config.json")?;
+    let generation = Generation::new(if generation_config.is_empty() { config } else { &generation_config });
+    if !generation.not_applied.is_empty() {
+        let settings = generation.not_applied.join(", ");
+        emit(Generated::Note(&format!("these settings of the model are not applied: {settings}")))?;
+    }
+    let mut onnx = export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
+
+    prompts.for_each(&mut |sample| {
+        let prompt = tokenizer.encode(&sample.text, None)?.ids;
+        if let Some(vocabulary) = served.vocabulary() {
+            tokenizer.check_ids(&prompt, vocabulary)?;
+        }
+        let mut max_new_tokens = options.max_new_tokens;
+        if let Some(room) = room_after(&served, prompt.len())?.filter(|&room| room < max_new_tokens) {
+            emit(Generated::Note(&format!("the model has room for only {room} new tokens")))?;
+            max_new_tokens = room;
+        }
+        let mut stream = tokenizer.stream(if export.has_encoder() { &[] } else { &prompt });
+        let mut emit_text = |text: Option<String>| text.map_or(Ok(()), |text| emit(Generated::Text(&text)));
+        generation.run(export, &mut onnx, &prompt, max_new_tokens, sampling, &mut |id| emit_text(stream.push(id)?))?;
+        emit_text(stream.finish()?)?;
+        emit(Generated::End)
+    })
+}
+
+/// How many tokens can follow a prompt, where the model has a limit.
+fn room_after(served: &Served, prompt_length: usize) -> Result<Option<usize>> {
+    let Some(positions) = served.positions() else { return Ok(None) };
+    if prompt_length > positions {
+        return Err(Error::input(format!("a prompt has {prompt_length} tokens, and the model takes {positions}")));
+    }
+    // A decoder after an encoder has positions of its own. Otherwise the last new token, which is never fed, needs none.
+    Ok(Some(if served.export.has_encoder() { positions } else { (positions - prompt_length).saturating_add(1) }))
+}

@@ -1,0 +1,46 @@
+//! An export with what it takes to feed it text, as a service would load it.
+
+use std::path::Path;
+
+use lockstep_checkpoint::Json;
+use lockstep_error::{Error, Result};
+use lockstep_session::Export;
+use lockstep_text::Tokenizer;
+
+use crate::companions;
+use crate::metadata::Metadata;
+
+pub struct Served {
+    pub export: Export,
+    pub tokenizer: Tokenizer,
+    /// Empty if the folder has none.
+    pub config: Json,
+}
+
+impl Served {
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut export = Export::open(path)?;
+        let renames = Metadata::of(export.first())?.map(|metadata| metadata.options.renames);
+        export.match_names(&renames.unwrap_or_default())?;
+        let config = companions::config_in(&export.folder, "config.json")?;
+        let Some(tokenizer) = companions::tokenizer_in(&export.folder, &config)? else {
+            return Err(Error::input(format!("there is no tokenizer in {}", export.folder.display()))
+                .with_hint("copy the model's tokenizer.json there"));
+        };
+        Ok(Self { export, tokenizer, config })
+    }
+
+    /// The rows of the embedding table, if the config says.
+    pub fn vocabulary(&self) -> Option<usize> {
+        self.size("vocab_size")
+    }
+
+    /// The most tokens in a row, if the config sets a limit.
+    pub fn positions(&self) -> Option<usize> {
+        self.size("max_position_embeddings").or_else(|| self.size("n_positions"))
+    }
+
+    fn size(&self, key: &str) -> Option<usize> {
+        self.config.get(key)?.as_u64()?.try_into().ok()
+    }
+}
