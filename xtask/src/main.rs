@@ -36,6 +36,8 @@ enum Task {
     },
     /// Build, then load exports in optimum, sentence-transformers, transformers.js, fastembed and tract
     Interop,
+    /// Build, then change each setting that the Python libraries read, and require their result or a refusal
+    Conformance(scripts::ConformanceArgs),
     /// Build an archive and a wheel into target/dist
     Dist,
     /// Rewrite testdata/ from transformers
@@ -63,6 +65,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Interop => scripts::interop()?,
         Task::Dist => scripts::dist()?,
         Task::Goldens => scripts::goldens()?,
+        Task::Conformance(args) => return scripts::conformance(&args),
         Task::Lint => return lint::run(),
         Task::Test(args) => return test::run(args),
         Task::Parity(args) => return parity::run(args),

@@ -1,7 +1,7 @@
-//! The tasks that are Python scripts, because they drive Python's own tools: `bench`, `interop`, `dist` and `goldens`.
+//! The tasks that are Python scripts, because they drive Python's own tools.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use lockstep_runtimes::{PYTHON, Runtime};
@@ -10,6 +10,22 @@ use crate::{build, process, venv, workspace};
 
 /// The crate that loads exports in fastembed and tract.
 pub const CONSUMERS: &str = "scripts/consumers/Cargo.toml";
+
+#[derive(clap::Args)]
+pub struct ConformanceArgs {
+    /// The trials to run, as AREA[/SUBJECT[/KEY]] with wildcards. The areas are config, tokenizer, sentence and adapter
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// Chooses the weights, the heads and the values
+    #[arg(long, default_value_t)]
+    seed: u64,
+    /// Try all of a key's values, and not a sample
+    #[arg(long)]
+    every_value: bool,
+    /// Show every trial, and not only the failures
+    #[arg(long)]
+    verbose: bool,
+}
 
 pub fn bench(parts: &[String]) -> Result<()> {
     let lockstep = build::run()?;
@@ -30,6 +46,26 @@ pub fn interop() -> Result<()> {
     process::run(
         interop.arg(lockstep).arg(target).env(Runtime::OnnxRuntime.variable(), Runtime::OnnxRuntime.find()?.path),
     )
+}
+
+/// Sweeps with transformers 5, and then with transformers 4 for the files that it saves and reads differently.
+pub fn conformance(args: &ConformanceArgs) -> Result<ExitCode> {
+    let lockstep = build::run()?;
+    let sweeps = [
+        ("conformance", &["config", "tokenizer", "sentence", "adapter"][..]),
+        ("conformance-4", &["config", "tokenizer"]),
+    ];
+    let mut outcome = ExitCode::SUCCESS;
+    for (environment, areas) in sweeps {
+        let mut sweep = Command::new(python(environment)?);
+        sweep.current_dir(workspace::root().join("scripts")).args(["-m", "conformance"]);
+        sweep.arg(&lockstep).args(&args.filters).arg(format!("--seed={}", args.seed));
+        sweep.args(args.every_value.then_some("--every-value")).args(args.verbose.then_some("--verbose"));
+        if process::exit_code(sweep.arg("--areas").args(areas))? != ExitCode::SUCCESS {
+            outcome = ExitCode::FAILURE;
+        }
+    }
+    Ok(outcome)
 }
 
 pub fn dist() -> Result<()> {
