@@ -68,7 +68,7 @@ impl Source {
         Description::read(self, &self.places()?)
     }
 
-    pub fn open(&self, _unpack: &dyn Fn(&Path, &Path) -> Result<()>) -> Result<Checkpoint> {
+    pub fn open(&self) -> Result<Checkpoint> {
         let places = self.places()?;
         let trunk_home = places.adapted.as_ref().map_or(&places.model, |adapted| &adapted.base);
         // A file that is no checkpoint is named as such before its config is missed.
@@ -77,7 +77,7 @@ impl Source {
         }
         let mut description = Description::read(self, &places)?;
         refuse_quantized(&description, places.adapted.as_ref())?;
-        let trunk_files = select::weight_files(&trunk_home.within(description.trunk_folder()))?;
+        let trunk_files = select::trunk_files(&trunk_home.within(description.trunk_folder()), &description)?;
         if description.config_path.as_os_str().is_empty() {
             return Err(description::no_config(trunk_home));
         }

@@ -7,9 +7,9 @@ use lockstep_error::{Error, Result};
 use lockstep_files::{check_inside, read_json, read_text};
 use serde::Deserialize;
 
-use crate::Format;
 use crate::format::refusal_by_name;
 use crate::place::Place;
+use crate::{Description, Format, setting};
 
 /// In transformers' order of preference.
 const CONVENTIONAL: [&str; 4] =
@@ -26,6 +26,21 @@ const HEAD_WORDS: [&str; 8] = ["head", "linear", "dense", "classifier", "pooler"
 const WHOLE_MODELS: [&str; 7] =
     ["model", "pytorch_model", "rust_model", "openvino_", "consolidated", "adapter_model", "ggml"];
 
+/// As [`weight_files`], but the config may name the file, unless the user has.
+pub fn trunk_files(place: &Place, description: &Description) -> Result<BTreeMap<String, PathBuf>> {
+    let key = "transformers_weights";
+    let Some(name) = setting(&description.config, key).as_str().filter(|_| place.chosen_file().is_none()) else {
+        return weight_files(place);
+    };
+    check_inside(name, &description.config_path)?;
+    if !place.has(name) {
+        return Err(Error::input(format!("{key} = {name:?}, and there is no such file in {place}"))
+            .within(description.config_path.display())
+            .with_hint(format!("if the config is wrong, correct it or pass --set {key}=null")));
+    }
+    file_or_shards(place, name.into())
+}
+
 /// The weights file of a place, or all its shards, by name.
 pub fn weight_files(place: &Place) -> Result<BTreeMap<String, PathBuf>> {
     let name = match place.chosen_file() {
@@ -36,6 +51,10 @@ pub fn weight_files(place: &Place) -> Result<BTreeMap<String, PathBuf>> {
             several => return Err(ambiguous(place, several)),
         },
     };
+    file_or_shards(place, name)
+}
+
+fn file_or_shards(place: &Place, name: String) -> Result<BTreeMap<String, PathBuf>> {
     if !name.ends_with(".index.json") {
         let file = place.fetch(&name)?;
         return Ok(BTreeMap::from([(name, file)]));

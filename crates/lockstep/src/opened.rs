@@ -7,13 +7,10 @@ use lockstep_error::Result;
 use lockstep_models::{Audit, Definition, Request};
 use lockstep_text::Tokenizer;
 
-use crate::{RuntimeOptions, Source, engines};
+use crate::Source;
 
 pub fn open(source: &Source) -> Result<Checkpoint> {
-    let unpack = |archive: &_, to: &_| {
-        lockstep_reference::unpack(&engines::libtorch(&RuntimeOptions::default(), source.progress)?, archive, to)
-    };
-    source.files().open(&unpack)
+    source.files().open()
 }
 
 pub struct Opened<'a> {

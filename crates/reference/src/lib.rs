@@ -7,19 +7,12 @@ mod libtorch;
 mod process;
 mod tables;
 
-use std::path::Path;
-
 use lockstep_error::Result;
 use lockstep_wire::Call;
 
 pub use libtorch::Libtorch;
 use process::Process;
 pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
-
-/// Writes the parameters of a TorchScript or `.ot` archive as a safetensors file.
-pub fn unpack(launch: &Launch, archive: &Path, to: &Path) -> Result<()> {
-    Process::start(launch)?.call(&Call::Unpack { archive: archive.to_owned(), to: to.to_owned() }, &[]).map(drop)
-}
 
 /// Starts the worker once, to show that it can load libtorch.
 pub fn try_out(launch: &Launch) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The archives that only libtorch reads: TorchScript modules, and tch's `.ot` files, which are modules too.
+//! Runs the `forward` of a TorchScript archive.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,82 +10,97 @@ use tch::{CModule, Device, IValue, Tensor};
 
 use crate::{Result, arrays};
 
-pub fn unpack(archive: &Path, to: &Path) -> Result<()> {
-    let tensors = load(archive)?.named_parameters()?.into_iter();
-    // tch writes `|` for the dots in a name, since libtorch allows none.
-    let tensors = tensors
-        .map(|(name, tensor)| Ok((name.replace('|', "."), tensor.f_contiguous()?)))
-        .collect::<Result<Vec<_>>>()?;
-    Ok(Tensor::write_safetensors(&tensors, to)?)
-}
-
-fn load(path: &Path) -> Result<CModule> {
-    let mut module = CModule::load_on_device(path, Device::Cpu)
-        .map_err(|cause| format!("libtorch cannot read {}: {cause}", path.display()))?;
-    module.f_set_eval()?;
-    Ok(module)
-}
-
-/// Loaded modules, each with the names of its `forward`'s parameters.
+/// The archives that have been loaded.
 #[derive(Default)]
-pub struct Archives(HashMap<PathBuf, (CModule, Vec<String>)>);
+pub struct Archives(HashMap<PathBuf, Archive>);
+
+struct Archive {
+    module: CModule,
+    /// The names of the tensors that its `forward` takes.
+    parameters: Vec<String>,
+}
+
+/// One of the tensors that a `forward` returned.
+struct Returned {
+    /// If it was in a dict.
+    key: Option<String>,
+    tensor: Tensor,
+}
 
 impl Archives {
+    /// A placeholder under the name of each of the `forward`'s parameters.
     pub fn parameters(&mut self, path: &Path) -> Result<Named<Tensor>> {
-        Ok(self.open(path)?.1.iter().map(|name| (name.clone(), Tensor::from(0_i64))).collect())
+        Ok(self.open(path)?.parameters.iter().map(|name| (name.clone(), Tensor::from(0_i64))).collect())
     }
 
+    /// The results are named like the outputs of `graph`: by their keys where they have those, and else in order.
     pub fn forward(&mut self, path: &Path, inputs: &Named, graph: &Graph) -> Result<Named<Tensor>> {
-        let (module, parameters) = self.open(path)?;
-        let order = wire::bind(parameters, &inputs.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>());
-        let arguments = order.iter().filter_map(|name| inputs.iter().find(|(own, _)| own == name));
-        let arguments =
-            arguments.map(|(_, array)| arrays::to_tensor(array).map(IValue::Tensor)).collect::<Result<Vec<_>>>()?;
-        let result = module
-            .forward_is(&arguments)
-            .map_err(|cause| format!("the forward of {} failed: {cause}", path.display()))?;
+        let archive = self.open(path)?;
+        let input_names: Vec<_> = inputs.iter().map(|(name, _)| name.clone()).collect();
+        let mut arguments = Vec::new();
+        for name in wire::bind(&archive.parameters, &input_names) {
+            let (_, array) =
+                inputs.iter().find(|(own, _)| *own == name).ok_or_else(|| format!("there is no {name}"))?;
+            arguments.push(IValue::Tensor(arrays::to_tensor(array)?));
+        }
+        let result = archive.module.forward_is(&arguments);
+        let result = result.map_err(|cause| format!("the forward of {} failed: {cause}", path.display()))?;
 
-        let mut results = Vec::new();
-        flatten(result, None, &mut results);
-        let output = |(at, (name, _)): (usize, &(String, usize))| {
-            let by_key = results.iter().find(|(key, _)| key.as_ref() == Some(name));
-            let (_, tensor) = by_key
-                .or(results.get(at))
-                .ok_or_else(|| format!("the forward of {} gives no {name}", path.display()))?;
-            Ok((name.clone(), tensor.shallow_clone()))
-        };
-        graph.outputs.iter().enumerate().map(output).collect()
+        let mut returned = Vec::new();
+        flatten(result, None, &mut returned);
+        let mut outputs = Vec::new();
+        for (index, (name, _)) in graph.outputs.iter().enumerate() {
+            let by_key = returned.iter().find(|each| each.key.as_ref() == Some(name));
+            let Some(output) = by_key.or(returned.get(index)) else {
+                return Err(format!("the forward of {} gives no {name}", path.display()).into());
+            };
+            outputs.push((name.clone(), output.tensor.shallow_clone()));
+        }
+        Ok(outputs)
     }
 
-    fn open(&mut self, path: &Path) -> Result<&(CModule, Vec<String>)> {
+    fn open(&mut self, path: &Path) -> Result<&Archive> {
         Ok(match self.0.entry(path.to_owned()) {
-            Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(slot) => {
-                let module = load(path)?;
-                let parameters = declared_parameters(&module)
-                    .ok_or_else(|| format!("{} has no forward that takes tensors", path.display()))?;
-                slot.insert((module, parameters))
-            }
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(slot) => slot.insert(Archive::load(path)?),
         })
+    }
+}
+
+impl Archive {
+    fn load(path: &Path) -> Result<Self> {
+        let mut module = CModule::load_on_device(path, Device::Cpu)
+            .map_err(|cause| format!("libtorch cannot read {}: {cause}", path.display()))?;
+        module.f_set_eval()?;
+        let parameters = declared_parameters(&module)
+            .ok_or_else(|| format!("{} has no forward that takes tensors", path.display()))?;
+        Ok(Self { module, parameters })
     }
 }
 
 /// tch gives no schema, but libtorch quotes it when arguments are missing: `Declaration: forward(M self, Tensor a) ->`.
 fn declared_parameters(module: &CModule) -> Option<Vec<String>> {
     let complaint = module.forward_is::<IValue>(&[]).err()?.to_string();
-    let list = complaint.split_once("Declaration: forward(")?.1.split_once(") ->")?.0;
+    let (_, declaration) = complaint.split_once("Declaration: forward(")?;
+    let (list, _) = declaration.split_once(") ->")?;
     Some(list.split(", ").filter_map(|parameter| parameter.strip_prefix("Tensor ")).map(String::from).collect())
 }
 
-fn flatten(value: IValue, key: Option<String>, into: &mut Vec<(Option<String>, Tensor)>) {
+fn flatten(value: IValue, key: Option<String>, returned: &mut Vec<Returned>) {
     match value {
-        IValue::Tensor(tensor) => into.push((key, tensor)),
-        IValue::TensorList(tensors) => into.extend(tensors.into_iter().map(|tensor| (None, tensor))),
+        IValue::Tensor(tensor) => returned.push(Returned { key, tensor }),
+        IValue::TensorList(tensors) => {
+            returned.extend(tensors.into_iter().map(|tensor| Returned { key: None, tensor }))
+        }
         IValue::Tuple(items) | IValue::GenericList(items) => {
-            items.into_iter().for_each(|item| flatten(item, None, into))
+            for item in items {
+                flatten(item, None, returned);
+            }
         }
         IValue::GenericDict(entries) => {
-            entries.into_iter().for_each(|(key, item)| flatten(item, key.try_into().ok(), into))
+            for (key, item) in entries {
+                flatten(item, key.try_into().ok(), returned);
+            }
         }
         _ => {}
     }

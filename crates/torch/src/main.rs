@@ -75,7 +75,6 @@ impl State {
             Call::Run { stage, arithmetic, trace } => {
                 return run::run(graph(stage)?, &self.weights, arithmetic, batches, trace);
             }
-            Call::Unpack { archive, to } => archive::unpack(&archive, &to)?,
             Call::Parameters(path) => return Ok(vec![self.archives.parameters(&path)?]),
             Call::Forward(path) => {
                 let graph = graph(Stage::Whole)?;

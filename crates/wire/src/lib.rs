@@ -41,10 +41,6 @@ pub enum Call {
         arithmetic: Arithmetic,
         trace: bool,
     },
-    Unpack {
-        archive: PathBuf,
-        to: PathBuf,
-    },
     /// Replies with a placeholder for each parameter of an archive's `forward`.
     Parameters(PathBuf),
     /// Runs an archive's `forward`, and names its results like the outputs of the loaded graph.

@@ -63,7 +63,10 @@ pub fn merge(adapter: &Weights, config: &LoraConfig, weights: &mut Weights, may_
         base.replace(&format!("{module}.weight"), table.adapted(Some(update), tie))?;
     }
     for (module, matrices) in &changes.low_rank {
-        config.check_targeted(module)?;
+        // To keep a tie, PEFT takes the head out of `target_modules` and gives it the embeddings' matrices.
+        if !keeps_ties || is_in_layer(module) {
+            config.check_targeted(module)?;
+        }
         let weight = base.weight_of(module)?;
         let transposed = matrices.is_embedding || base.stores_inputs_first(module);
         let update = low_rank_update(config, module, matrices, weight, transposed)?;
@@ -74,6 +77,11 @@ pub fn merge(adapter: &Weights, config: &LoraConfig, weights: &mut Weights, may_
 
 impl<'a> Changes<'a> {
     fn of(adapter: &'a Weights, config: &LoraConfig) -> Result<Self> {
+        // A head that `ensure_weight_tying` made a copy of is not in `modules_to_save`.
+        let has_original = |name: &str| {
+            let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
+            adapter.get(&format!("{module}.original_module.{parameter}")).is_some()
+        };
         let mut changes = Self::default();
         for (stored_name, tensor) in adapter.iter() {
             let name = stored_name.strip_prefix("base_model.model.").unwrap_or(stored_name);
@@ -98,7 +106,8 @@ impl<'a> Changes<'a> {
             } else if name.contains(".modules_to_save.") {
                 let name = name.replace(".modules_to_save.default.", ".").replace(".modules_to_save.", ".");
                 add(&mut changes.copies, name, tensor)?;
-            } else if config.is_saved_whole(name) && !name.contains(".original_module.") {
+            } else if (config.is_saved_whole(name) || has_original(stored_name)) && !name.contains(".original_module.")
+            {
                 add(&mut changes.copies, name.into(), tensor)?;
             } else {
                 let name = name.replace(".original_module.", ".").replace(".base_layer.", ".");

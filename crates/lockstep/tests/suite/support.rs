@@ -34,7 +34,7 @@ pub fn folders_in(folder: &str) -> Vec<PathBuf> {
 
 pub fn open(path: &Path, base: Option<String>) -> Checkpoint {
     let source = lockstep_checkpoint::Source { model: path.display().to_string(), base, ..Default::default() };
-    source.open(&|_, _| panic!("not an archive")).unwrap()
+    source.open().unwrap()
 }
 
 /// Tiny models run fastest on one thread, with the tests side by side.
