@@ -1,11 +1,15 @@
-//! Picks a question's answer from span logits, and scores it as SQuAD does.
+//! Picks a question's answer from span logits, and scores it as SQuAD's official script does.
 
 use std::ops::Range;
+use std::sync::LazyLock;
+
+use lockstep_error::{Error, Result};
+use regex::{Captures, Regex};
 
 use crate::{Item, Reading};
 
-/// In tokens, as in transformers' examples.
-const LONGEST_ANSWER: usize = 30;
+/// As in transformers' examples.
+const MAX_ANSWER_TOKENS: usize = 30;
 
 pub struct Answer {
     /// Bytes of the context.
@@ -14,54 +18,97 @@ pub struct Answer {
     pub prefers_none: bool,
 }
 
-pub fn best(item: &Item, rows: &[Reading]) -> Answer {
-    let (mut best, mut span, mut none) = (f32::NEG_INFINITY, 0..0, f32::INFINITY);
-    for ((offset, spans), row) in item.windows.iter().zip(rows) {
-        let score = |start: usize, end: usize| Some(row.values.get(start)? + row.ends.get(end)?);
-        none = none.min(score(0, 0).unwrap_or(none));
-        for start in 0..spans.len() {
-            for end in start..spans.len().min(start + LONGEST_ANSWER) {
-                if let Some(better) = score(offset + start, offset + end).filter(|&score| score > best) {
-                    (best, span) = (better, spans[start].start..spans[end].end);
+pub fn best(item: &Item, readings: &[Reading]) -> Answer {
+    let (mut best_score, mut span) = (f32::NEG_INFINITY, 0..0);
+    let mut null_score = f32::INFINITY;
+    for (window, reading) in item.windows.iter().zip(readings) {
+        let score = |start: usize, end: usize| Some(reading.values.get(start)? + reading.end_logits.get(end)?);
+        if let Some(score) = score(0, 0) {
+            null_score = null_score.min(score);
+        }
+        let tokens = &window.spans;
+        for start in 0..tokens.len() {
+            for end in start..tokens.len().min(start + MAX_ANSWER_TOKENS) {
+                if let Some(score) = score(window.start + start, window.start + end)
+                    && score > best_score
+                {
+                    (best_score, span) = (score, tokens[start].start..tokens[end].end);
                 }
             }
         }
     }
-    Answer { span, prefers_none: none > best }
+    Answer { span, prefers_none: null_score > best_score }
 }
 
-/// Exact match and F1, against the closest of the `right` answers. None stands for the empty one.
-pub fn score(answer: &str, right: &[String]) -> [f64; 2] {
-    let given = words(answer);
-    let against = |right: Vec<String>| {
-        let (exact, total) = (f64::from(given == right), given.len() + right.len());
-        let mut unmatched = right;
-        let shared = given.iter().filter(|word| {
-            unmatched.iter().position(|each| each == *word).map(|at| unmatched.swap_remove(at)).is_some()
-        });
-        [exact, if total == 0 { 1.0 } else { 2.0 * shared.count() as f64 / total as f64 }]
-    };
-    let all = right.iter().map(|right| words(right)).chain(right.is_empty().then(Vec::new));
-    all.map(against).fold([0.0; 2], |best, each| [best[0].max(each[0]), best[1].max(each[1])])
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct AnswerScore {
+    pub exact_match: f64,
+    pub f1: f64,
 }
 
-fn words(text: &str) -> Vec<String> {
-    let plain = text.to_lowercase().replace(|each: char| each.is_ascii_punctuation(), "");
-    plain.split_whitespace().filter(|word| !["a", "an", "the"].contains(word)).map(String::from).collect()
+/// Against the closest of the `gold` answers. If none of those has a word, only an answer without one is right.
+pub fn score(answer: &str, gold: &[String]) -> Result<AnswerScore> {
+    let predicted = normalize(answer)?;
+    let mut gold = gold.iter().map(|gold| normalize(gold)).collect::<Result<Vec<_>>>()?;
+    gold.retain(|words| !words.is_empty());
+    if gold.is_empty() {
+        let score = f64::from(predicted.is_empty());
+        return Ok(AnswerScore { exact_match: score, f1: score });
+    }
+    let f1 = gold.iter().map(|gold| f1(&predicted, gold)).fold(0.0, f64::max);
+    Ok(AnswerScore { exact_match: f64::from(gold.contains(&predicted)), f1 })
+}
+
+fn f1(predicted: &[String], gold: &[String]) -> f64 {
+    let mut unmatched: Vec<&String> = gold.iter().collect();
+    for word in predicted {
+        if let Some(index) = unmatched.iter().position(|&each| each == word) {
+            unmatched.swap_remove(index);
+        }
+    }
+    2.0 * (gold.len() - unmatched.len()) as f64 / (predicted.len() + gold.len()) as f64
+}
+
+/// The words, in lower case and without ASCII's punctuation or articles.
+fn normalize(text: &str) -> Result<Vec<String>> {
+    // An article is bounded as Python's `\b` has it, so also by a curly quote or a dash.
+    static WORD: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| Regex::new(r"[\p{L}\p{N}]+"));
+    let word = WORD.as_ref().map_err(Error::environment)?;
+
+    let text = text.to_lowercase().replace(|each: char| each.is_ascii_punctuation(), "");
+    let text = word.replace_all(&text, |found: &Captures<'_>| match &found[0] {
+        "a" | "an" | "the" => " ".to_owned(),
+        other => other.to_owned(),
+    });
+    // Python also splits at ASCII's four separators.
+    let is_space = |each: char| each.is_whitespace() || ('\x1c'..='\x1f').contains(&each);
+    Ok(text.split(is_space).filter(|word| !word.is_empty()).map(String::from).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn exact_and_f1(answer: &str, gold: &[&str]) -> (f64, f64) {
+        let score = score(answer, &gold.iter().map(|&gold| gold.into()).collect::<Vec<_>>()).unwrap();
+        (score.exact_match, score.f1)
+    }
+
     #[test]
     fn case_articles_and_punctuation_do_not_count() {
-        assert_eq!(score("The red Ferry!", &["boat".into(), "red ferry".into()]), [1.0, 1.0]);
-        assert_eq!(score("red red boat", &["red ferry".into()]), [0.0, 0.4]);
+        assert_eq!(exact_and_f1("The red Ferry!", &["boat", "red ferry"]), (1.0, 1.0));
+        assert_eq!(exact_and_f1("red red boat", &["red ferry"]), (0.0, 0.4));
+    }
+
+    #[test]
+    fn an_article_ends_wherever_a_word_does() {
+        assert_eq!(normalize("“The end—a théa, a-n x\x1fy").unwrap(), ["“", "end—", "théa", "x", "y"]);
+        assert_eq!(normalize("a\u{301}").unwrap(), ["\u{301}"]);
     }
 
     #[test]
     fn only_silence_answers_an_impossible_question() {
-        assert_eq!([score("", &[]), score("ferry", &[])], [[1.0, 1.0], [0.0, 0.0]]);
+        assert_eq!([exact_and_f1("", &[]), exact_and_f1("ferry", &[])], [(1.0, 1.0), (0.0, 0.0)]);
+        assert_eq!([exact_and_f1("", &["the"]), exact_and_f1("", &["the", "ferry"])], [(1.0, 1.0), (0.0, 0.0)]);
     }
 }

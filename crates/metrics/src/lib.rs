@@ -3,16 +3,17 @@
 mod answers;
 mod entities;
 mod item;
+mod labels;
+mod scorer;
 mod statistics;
-mod tally;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 pub use item::{Item, Lengths, Reading};
+pub use scorer::Scorer;
 pub use statistics::top;
-pub use tally::Scorer;
 
 /// What a model's outputs decide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,32 +2,40 @@
 
 /// The place of the greatest value; of equal ones, the first.
 pub fn top(values: impl IntoIterator<Item = f32>) -> usize {
-    values
-        .into_iter()
-        .enumerate()
-        .fold((0, f32::NEG_INFINITY), |best, each| if each.1 > best.1 { each } else { best })
-        .0
+    let (mut best_index, mut best) = (0, f32::NEG_INFINITY);
+    for (index, value) in values.into_iter().enumerate() {
+        if value > best {
+            (best_index, best) = (index, value);
+        }
+    }
+    best_index
 }
 
+/// A vector of zeros is like itself, and unlike any other.
 pub fn cosine(a: &[f32], b: &[f32]) -> f64 {
     let wide = |values: &[f32]| values.iter().map(|&value| f64::from(value)).collect::<Vec<_>>();
-    angle(&wide(a), &wide(b)).unwrap_or(f64::from(a == b))
+    cosine_f64(&wide(a), &wide(b)).unwrap_or(f64::from(a == b))
 }
 
 /// Nothing if either side does not vary.
 pub fn pearson(a: &[f64], b: &[f64]) -> Option<f64> {
+    // Rounding can leave equal values a little off their mean.
+    let varies = |values: &[f64]| values.windows(2).any(|pair| pair[0] != pair[1]);
+    if !varies(a) || !varies(b) {
+        return None;
+    }
     let centred = |values: &[f64]| {
         let mean = values.iter().sum::<f64>() / values.len() as f64;
         values.iter().map(|value| value - mean).collect::<Vec<_>>()
     };
-    angle(&centred(a), &centred(b))
+    cosine_f64(&centred(a), &centred(b))
 }
 
 pub fn spearman(a: &[f64], b: &[f64]) -> Option<f64> {
     pearson(&ranks(a), &ranks(b))
 }
 
-fn angle(a: &[f64], b: &[f64]) -> Option<f64> {
+fn cosine_f64(a: &[f64], b: &[f64]) -> Option<f64> {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     Some(dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()).filter(|cosine| cosine.is_finite())
 }

@@ -4,6 +4,6 @@ mod samples;
 mod tokenize;
 mod tokenizer;
 
-pub use samples::{Sample, SampleFile, Texts};
+pub use samples::{PipeCopy, Sample, SampleFile, Texts};
 pub use tokenize::{TokenizeOptions, tokenize};
 pub use tokenizer::{Encoded, Fingerprint, Text, TextStream, Tokenizer, Window, Windows, silence_guarded_panics};

@@ -40,7 +40,7 @@ pub struct TextOptions {
 impl SampleOptions {
     pub(crate) fn to_file(&self) -> Option<SampleFile> {
         let Self { file, text_column, pair_column, label_column, limit } = self.clone();
-        Some(SampleFile { path: file?, text_column, pair_column, label_column, limit })
+        Some(SampleFile { path: file?, text_column, pair_column, label_column, limit, ..SampleFile::default() })
     }
 
     /// Refuses options about a file when there is none.

@@ -1,117 +1,219 @@
-//! JSON Lines, a JSON array of records, and SQuAD's nesting. Only one record or article is in memory at a time.
+//! JSON Lines, a JSON array of records, JSON by columns, and SQuAD's nesting.
 
-use std::fmt;
-use std::io::Read;
-use std::ops::ControlFlow;
+use std::ops::ControlFlow::{self, Break, Continue};
 
-use lockstep_error::Result;
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use lockstep_error::{Error, Result};
 use serde_json::{Map, Value};
 
 use super::columns::Columns;
+use super::json_scanner::Scanner;
 use super::{Sample, SampleFile, Sink};
 use crate::Text;
 
-pub fn read(file: &SampleFile, text: impl Read, sink: Sink<'_>) -> Result<()> {
-    let mut json = serde_json::Deserializer::from_reader(text);
-    let mut records = Records { file, sink, count: 0, stop: None };
-    while json.end().is_err() {
-        if let Err(cause) = (&mut records).deserialize(&mut json) {
-            return records.stop.unwrap_or_else(|| Err(file.problem(cause)));
+type Object = Map<String, Value>;
+
+/// By the file's name, or by how `head`, its start, opens.
+pub fn is_json(file: &SampleFile, head: &str) -> bool {
+    let opening: String = head.chars().filter(|each| !each.is_whitespace()).take(2).collect();
+    ["json", "jsonl", "ndjson"].contains(&file.extension().as_str()) || ["{\"", "[{", "[\""].contains(&opening.as_str())
+}
+
+pub fn read(file: &SampleFile, sink: &mut Sink<'_>) -> Result<()> {
+    let mut reader = Reader { file, scanner: Scanner::open(file)?, sink, line: 1, records: 0 };
+    while let Some(first_byte) = reader.scanner.peek()? {
+        let flow = match first_byte {
+            b'[' => reader.list()?,
+            b'{' if reader.records == 0 => reader.first_object()?,
+            _ => reader.next_record()?,
+        };
+        if flow.is_break() {
+            break;
         }
     }
     Ok(())
 }
 
-struct Records<'a, 's> {
+struct Reader<'a, 's> {
     file: &'a SampleFile,
-    sink: Sink<'s>,
-    count: usize,
-    /// Why parsing was broken off, if the JSON was not at fault.
-    stop: Option<Result<()>>,
+    scanner: Scanner<'a>,
+    sink: &'a mut Sink<'s>,
+    /// Where the current record starts.
+    line: usize,
+    records: usize,
 }
 
-impl Records<'_, '_> {
-    fn take<E: de::Error>(&mut self, record: Value) -> Result<(), E> {
-        match self.flatten(record) {
-            Ok(ControlFlow::Continue(())) => return Ok(()),
-            stop => self.stop = Some(stop.map(drop)),
+impl Reader<'_, '_> {
+    fn list(&mut self) -> Result<ControlFlow<()>> {
+        self.scanner.expect(b'[')?;
+        while !self.scanner.skip(b']')? {
+            if self.next_record()?.is_break() {
+                return Ok(Break(()));
+            }
+            if self.scanner.peek()? != Some(b']') {
+                self.scanner.expect(b',')?;
+            }
         }
-        Err(E::custom("stopped"))
+        Ok(Continue(()))
     }
 
-    fn flatten(&mut self, record: Value) -> Result<ControlFlow<()>> {
-        let Some(paragraphs) = record["paragraphs"].as_array() else { return self.sample(record) };
+    /// The first object is a record, or the whole file: a wrapper around a list of records, or a table by columns.
+    /// It is read key by key, so that a wrapped list of any length streams.
+    fn first_object(&mut self) -> Result<ControlFlow<()>> {
+        self.line = self.scanner.start_record()?;
+        self.scanner.expect(b'{')?;
+        let (mut object, mut is_wrapper) = (Object::new(), false);
+        while !self.scanner.skip(b'}')? {
+            let Value::String(key) = self.scanner.value()? else { return Err(self.scanner.invalid("expected a key")) };
+            self.scanner.expect(b':')?;
+            // SQuAD has nothing but its version beside its data.
+            let wraps_records = key == "data"
+                && object.keys().all(|key| key == "version")
+                && self.file.text_column.as_deref() != Some("data");
+            if wraps_records && self.scanner.peek()? == Some(b'[') {
+                is_wrapper = true;
+                if self.list()?.is_break() {
+                    return Ok(Break(()));
+                }
+            } else {
+                object.insert(key, self.scanner.value()?);
+            }
+            if self.scanner.peek()? != Some(b'}') {
+                self.scanner.expect(b',')?;
+            }
+        }
+        if is_wrapper {
+            Ok(Continue(()))
+        } else if self.scanner.peek()?.is_none() && self.is_by_columns(&object)? {
+            self.by_columns(&object)
+        } else {
+            self.record(object.into())
+        }
+    }
+
+    fn next_record(&mut self) -> Result<ControlFlow<()>> {
+        self.line = self.scanner.start_record()?;
+        let record = self.scanner.value()?;
+        self.record(record)
+    }
+
+    fn record(&mut self, record: Value) -> Result<ControlFlow<()>> {
+        if let Some(paragraphs) = record["paragraphs"].as_array() {
+            return self.squad_article(paragraphs);
+        }
+        self.records += 1;
+        let sample = match record {
+            Value::String(text) => Sample::of(Text::single(text.trim())),
+            Value::Object(record) if record.is_empty() => return Ok(Continue(())),
+            Value::Object(record) => self.sample(&record).map_err(|error| self.locate(error))?,
+            _ => return Err(self.locate(Error::input("it is not an object or a string"))),
+        };
+        self.sink.offer(self.line, sample)
+    }
+
+    fn sample(&self, record: &Object) -> Result<Sample> {
+        let (columns, values) = (self.columns(record)?, Vec::from_iter(record.values()));
+        let sample = columns.sample(|index| values[index].clone())?;
+        if !columns.holds_words && sample.words.iter().any(|word| has_several_words(word)) {
+            return Err(Error::input("its text is a list of several texts")
+                .with_hint("give each text a record of its own, or name the field tokens if these are words"));
+        }
+        Ok(sample)
+    }
+
+    fn squad_article(&mut self, paragraphs: &[Value]) -> Result<ControlFlow<()>> {
         for paragraph in paragraphs {
-            for mut question in paragraph["qas"].as_array().cloned().unwrap_or_default() {
-                question
-                    .as_object_mut()
-                    .map(|question| question.insert("context".into(), paragraph["context"].clone()));
-                if self.sample(question)?.is_break() {
-                    return Ok(ControlFlow::Break(()));
+            let Some(questions) = paragraph["qas"].as_array() else {
+                return Err(self.locate(Error::input("a paragraph has no list of questions under \"qas\"")));
+            };
+            for question in questions {
+                let mut record = question.clone();
+                if let Some(record) = record.as_object_mut() {
+                    record.insert("context".into(), paragraph["context"].clone());
+                }
+                if self.record(record)?.is_break() {
+                    return Ok(Break(()));
                 }
             }
         }
-        Ok(ControlFlow::Continue(()))
+        Ok(Continue(()))
     }
 
-    fn sample(&mut self, record: Value) -> Result<ControlFlow<()>> {
-        self.count += 1;
-        let problem = |problem| self.file.problem(format!("record {}: {problem}", self.count));
-        let sample = match record {
-            Value::String(text) => Sample::of(Text::single(text.trim())),
-            Value::Object(record) if record.is_empty() => return Ok(ControlFlow::Continue(())),
-            Value::Object(record) => {
-                let (names, values): (Vec<_>, Vec<_>) =
-                    record.iter().map(|(name, value)| (name.as_str(), value)).unzip();
-                let columns = Columns::find(self.file, &names).map_err(|lack| {
-                    problem(format!("{lack}; it has {}", names.join(", "))).with_hint("pass --text-column")
-                })?;
-                columns.sample(|at| values[at].clone()).ok_or_else(|| problem("its text is not a string".into()))?
+    /// Whether a file's only object holds a column under each key, as `Dataset.to_dict` and `DataFrame.to_json` write.
+    fn is_by_columns(&self, object: &Object) -> Result<bool> {
+        let Ok(columns) = self.columns(object) else { return Ok(false) };
+        match object.values().nth(columns.text) {
+            Some(Value::Object(_)) => Ok(true),
+            Some(Value::Array(texts)) if texts.iter().any(Value::is_array) => Ok(true),
+            Some(Value::Array(_)) if columns.holds_words => Ok(false),
+            Some(Value::Array(texts)) => {
+                if texts.len() < 2 || texts.iter().filter_map(Value::as_str).any(has_several_words) {
+                    return Ok(true);
+                }
+                Err(Error::input(format!(
+                    "line {}: its list may be one text's words, or a text in each word",
+                    self.line
+                ))
+                .with_hint("give each text a record of its own, or name the field tokens if these are words"))
             }
-            _ => return Err(problem("it is not an object or a string".into())),
-        };
-        (self.sink)(sample)
+            _ => Ok(false),
+        }
+    }
+
+    fn by_columns(&mut self, object: &Object) -> Result<ControlFlow<()>> {
+        let (columns, all) = (self.columns(object)?, Vec::from_iter(object));
+        let (text_name, texts) = all[columns.text];
+        let keys: Vec<RowKey<'_>> = row_keys(texts);
+        for index in [columns.pair, columns.label, columns.choices].into_iter().flatten() {
+            let (name, column) = all[index];
+            if row_keys(column) != keys {
+                return Err(Error::input(format!(
+                    "line {}: the file is by columns, but {name:?} does not have the same rows as {text_name:?}",
+                    self.line
+                ))
+                .with_hint("give every column a value for each text, with null where there is none"));
+            }
+        }
+        for key in keys {
+            self.records += 1;
+            let cell = |index: usize| match key {
+                RowKey::Index(row) => all[index].1[row].clone(),
+                RowKey::Name(row) => all[index].1[row].clone(),
+            };
+            let sample = columns.sample(cell).map_err(|error| self.locate(error))?;
+            if self.sink.offer(self.line, sample)?.is_break() {
+                return Ok(Break(()));
+            }
+        }
+        Ok(Continue(()))
+    }
+
+    fn columns(&self, object: &Object) -> Result<Columns> {
+        let names: Vec<&str> = object.keys().map(String::as_str).collect();
+        Columns::find(self.file, &names).map_err(|problem| {
+            Error::input(format!("{problem}; it has {}", names.join(", "))).with_hint("pass --text-column")
+        })
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        error.within(format!("line {}, record {}", self.line, self.records))
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Records<'_, '_> {
-    type Value = ();
+/// A row of a column, which is a list or, from pandas, an object with the rows' names as keys.
+#[derive(Clone, Copy, PartialEq)]
+enum RowKey<'a> {
+    Index(usize),
+    Name(&'a str),
+}
 
-    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_any(self)
+fn row_keys(column: &Value) -> Vec<RowKey<'_>> {
+    match column {
+        Value::Array(cells) => (0..cells.len()).map(RowKey::Index).collect(),
+        Value::Object(cells) => cells.keys().map(|name| RowKey::Name(name)).collect(),
+        _ => Vec::new(),
     }
 }
 
-impl<'de> Visitor<'de> for &mut Records<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a record or a list of records")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.take(text.into())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
-        while let Some(record) = list.next_element()? {
-            self.take(record)?;
-        }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<(), A::Error> {
-        let (mut record, mut is_wrapper) = (Map::new(), false);
-        while let Some(key) = object.next_key::<String>()? {
-            // SQuAD has nothing but its version beside its data.
-            if key == "data" && self.count == 0 && record.keys().all(|key| key == "version") {
-                object.next_value_seed(&mut *self)?;
-                is_wrapper = true;
-            } else {
-                record.insert(key, object.next_value()?);
-            }
-        }
-        if is_wrapper { Ok(()) } else { self.take(record.into()) }
-    }
+fn has_several_words(text: &str) -> bool {
+    text.split_whitespace().nth(1).is_some()
 }

@@ -1,21 +1,30 @@
-//! Users' sample files, read as a stream: lines of text, tables, JSON Lines and SQuAD.
+//! Users' sample files, read as a stream: lines of text, tables, CoNLL and JSON. `docs/samples.md` has the rules.
 
 mod columns;
+mod conll;
+mod header;
 mod json;
+mod json_scanner;
+mod lines;
+mod rows;
+mod source;
 mod table;
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
-use lockstep_files::open_text;
 use serde_json::Value;
 
 use crate::Text;
+use lines::Lines;
+pub use source::PipeCopy;
 
-/// How much of a file is looked at to tell its form.
-const HEAD_BYTES: u64 = 1 << 16;
+/// How much of a file's start is looked at for signs of JSON, or of something that is not text.
+const HEAD_BYTES: u64 = 1 << 12;
+/// For all the texts of one sample. A tokenizer needs up to 600 bytes for each token.
+const MAX_SAMPLE_BYTES: usize = 512 << 10;
 
 /// The texts that a user gave: first those on the command line, then a file's.
 #[derive(Clone, Debug, Default)]
@@ -24,7 +33,7 @@ pub struct Texts {
     pub file: Option<SampleFile>,
 }
 
-/// A column is a name in any letter case or, in a table, a number from 1. Unless given, it is found by its name.
+/// A column is a name in any letter case, or a number from 1. Unless given, it is found by its name.
 #[derive(Clone, Debug, Default)]
 pub struct SampleFile {
     pub path: PathBuf,
@@ -33,6 +42,8 @@ pub struct SampleFile {
     pub label_column: Option<String>,
     /// Stops after this many samples.
     pub limit: Option<usize>,
+    /// Start with the default. Clones share it, so that each of them reads a pipe from its start.
+    pub pipe_copy: PipeCopy,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,70 +57,109 @@ pub struct Sample {
     pub choices: Vec<String>,
 }
 
-/// Takes each sample, and says whether to go on.
-type Sink<'a> = &'a mut dyn FnMut(Sample) -> Result<ControlFlow<()>>;
-
 impl Sample {
     pub fn of(text: Text) -> Self {
         Self { text, label: Value::Null, words: Vec::new(), choices: Vec::new() }
+    }
+
+    fn bytes(&self) -> usize {
+        let choices: usize = self.choices.iter().map(String::len).sum();
+        self.text.first.len() + self.text.second.as_ref().map_or(0, String::len) + choices
     }
 }
 
 impl Texts {
     pub fn for_each(&self, take: &mut dyn FnMut(Sample) -> Result<()>) -> Result<()> {
-        self.given.iter().try_for_each(|text| take(Sample::of(text.clone())))?;
-        self.file.iter().try_for_each(|file| file.for_each(take))
+        for text in &self.given {
+            take(Sample::of(text.clone()))?;
+        }
+        match &self.file {
+            Some(file) => file.for_each(take),
+            None => Ok(()),
+        }
     }
 }
 
 impl SampleFile {
-    /// Blank rows are skipped. A file without a sample is an error.
+    /// Rows without a text are skipped. A file without a sample is an error.
     pub fn for_each(&self, take: &mut dyn FnMut(Sample) -> Result<()>) -> Result<()> {
-        let (mut count, limit) = (0, self.limit.unwrap_or(usize::MAX));
-        self.read(&mut |sample| {
-            if count < limit && !sample.text.first.trim().is_empty() {
-                count += 1;
-                take(sample)?;
-            }
-            Ok(if count < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-        })?;
-        if count == 0 { Err(self.problem("there are no samples")) } else { Ok(()) }
-    }
+        let mut head = Vec::new();
+        self.open()?.take(HEAD_BYTES).read_to_end(&mut head).map_err(|cause| Error::reading(&self.path, cause))?;
 
-    fn read(&self, sink: Sink<'_>) -> Result<()> {
-        let (mut file, mut head) = (open_text(&self.path)?, Vec::new());
-        file.by_ref().take(HEAD_BYTES).read_to_end(&mut head).map_err(|cause| Error::reading(&self.path, cause))?;
-        if head.contains(&0) {
-            return Err(self
-                .problem("this is not a text file")
-                .with_hint("save it as CSV, JSON Lines or text, in UTF-8"));
-        }
-        let start = String::from_utf8_lossy(&head);
-        let all = BufReader::new(head.as_slice().chain(file));
-        let ending = self.path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let opening: String = start.chars().filter(|each| !each.is_whitespace()).take(2).collect();
-        if ["json", "jsonl", "ndjson"].contains(&ending.as_str()) || ["{\"", "[{"].contains(&opening.as_str()) {
-            return json::read(self, all, sink);
-        }
-        match table::Shape::of(self, &start, ["csv", "tsv", "tab"].contains(&ending.as_str()))? {
-            Some(shape) => shape.read(self, all, sink),
-            None => self.read_lines(all, sink),
+        let mut sink = Sink { take, limit: self.limit.unwrap_or(usize::MAX), count: 0, refusal: None };
+        self.read(&String::from_utf8_lossy(&head), &mut sink).map_err(|error| error.within(self.path.display()))?;
+        match sink.refusal {
+            Some(error) => Err(error),
+            None if sink.count == 0 => Err(Error::input("there are no samples").within(self.path.display())),
+            None => Ok(()),
         }
     }
 
-    fn read_lines(&self, file: impl BufRead, sink: Sink<'_>) -> Result<()> {
-        for (at, line) in file.lines().enumerate() {
-            let line = line.map_err(|cause| self.problem(format!("line {}: {cause}", at + 1)))?;
-            for text in line.split('\r') {
-                if sink(Sample::of(Text::single(text.trim())))?.is_break() {
-                    return Ok(());
-                }
+    /// Tells the file's form, and hands it to the reader of that form.
+    fn read(&self, head: &str, sink: &mut Sink<'_>) -> Result<()> {
+        if head.contains('\0') {
+            return Err(
+                Error::input("this is not a text file").with_hint("save it as CSV, JSON Lines or text, in UTF-8")
+            );
+        }
+        if json::is_json(self, head) {
+            return json::read(self, sink);
+        }
+        if let Some(layout) = conll::Layout::find(self)? {
+            return conll::read(self, &layout, sink);
+        }
+        if let Some(layout) = header::find_layout(self)? {
+            return table::read(self, &layout, sink);
+        }
+        let mut lines = Lines::open(self)?;
+        while let Some(line) = lines.next_line()? {
+            if sink.offer(line.number, Sample::of(Text::single(line.text.trim())))?.is_break() {
+                break;
             }
         }
         Ok(())
     }
 
-    fn problem(&self, problem: impl std::fmt::Display) -> Error {
-        Error::input(problem).within(self.path.display())
+    /// In lower case, and empty if there is none.
+    fn extension(&self) -> String {
+        self.path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
     }
+
+    /// The columns that the user asked for.
+    fn chosen_columns(&self) -> impl Iterator<Item = &str> {
+        [&self.text_column, &self.pair_column, &self.label_column].into_iter().filter_map(Option::as_deref)
+    }
+}
+
+/// Where the reader of each form puts its samples.
+struct Sink<'a> {
+    take: &'a mut dyn FnMut(Sample) -> Result<()>,
+    limit: usize,
+    count: usize,
+    /// An error of `take`. It is kept apart from the readers' errors, since it need not be about the file.
+    refusal: Option<Error>,
+}
+
+impl Sink<'_> {
+    /// Takes the sample that starts on `line`, and says whether to go on.
+    fn offer(&mut self, line: usize, sample: Sample) -> Result<ControlFlow<()>> {
+        if sample.bytes() > MAX_SAMPLE_BYTES {
+            return Err(over_limit(line, "a sample's text", MAX_SAMPLE_BYTES));
+        }
+        if self.count < self.limit && !sample.text.first.trim().is_empty() {
+            self.count += 1;
+            self.refusal = (self.take)(sample).err();
+        }
+        let wants_more = self.count < self.limit && self.refusal.is_none();
+        Ok(if wants_more { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    }
+}
+
+fn over_limit(line: usize, what: &str, bytes: usize) -> Error {
+    Error::input(format!("line {line}: {what} is over the limit of {} KiB", bytes >> 10))
+        .with_hint("split it into several samples, or leave it out")
+}
+
+fn not_utf8(line: usize) -> Error {
+    Error::input(format!("line {line} is not valid UTF-8")).with_hint("save the file as UTF-8")
 }

@@ -1,126 +1,125 @@
-//! CSV and TSV, whatever their separator, and with anything above their header.
+//! Reads the rows of CSV and TSV, under one rule for quotes.
 
-use std::io::Read;
+use lockstep_error::{Error, Result};
+use serde_json::Value;
 
-use csv::{Reader, ReaderBuilder, StringRecord};
-use lockstep_error::Result;
-use regex::Regex;
-
-use super::columns::{self, Columns};
+use super::columns::Columns;
+use super::lines::Lines;
+use super::rows::{Quotes, Row, RowError, Rows};
 use super::{SampleFile, Sink};
 
-const SEPARATORS: [u8; 4] = *b"\t,;|";
-/// How far down a header is looked for.
-const MOST_TITLE_ROWS: usize = 20;
-
-pub struct Shape {
-    separator: u8,
-    quoted: bool,
-    /// Rows before the first sample, the header among them.
-    skipped: usize,
-    width: usize,
-    columns: Columns,
+pub struct Layout {
+    /// None in a table of one column, where a comma can only be part of the text.
+    pub separator: Option<char>,
+    pub header_line: Option<usize>,
+    pub width: usize,
+    pub columns: Columns,
 }
 
-impl Shape {
-    /// From the start of a file. Nothing if it is not a table, though with `must_be` that is an error unless it has a
-    /// single column.
-    pub fn of(file: &SampleFile, start: &str, must_be: bool) -> Result<Option<Self>> {
-        let has_selector =
-            [&file.text_column, &file.pair_column, &file.label_column].iter().any(|column| column.is_some());
-        let (mut best, mut complaint): (Option<Self>, _) = (None, None);
-        for separator in SEPARATORS {
-            let quoted = separator != b'\t' || quotes_are_sound(start);
-            let rows: Vec<_> = reader(start.as_bytes(), separator, quoted)
-                .into_records()
-                .flatten()
-                .take(2 * MOST_TITLE_ROWS)
-                .collect();
-            let widths: Vec<_> = rows.iter().filter(|row| !is_blank(row)).map(StringRecord::len).collect();
-            // Of equally common widths the greatest, since titles are narrow.
-            let width = widths
-                .iter()
-                .copied()
-                .max_by_key(|width| (widths.iter().filter(|each| *each == width).count(), *width))
-                .unwrap_or(0);
-            let has_header = width > 1 || rows.first().is_some_and(|row| columns::is_label(row.as_slice()));
-            if has_header && (must_be || has_selector || separator == b'\t') && complaint.is_none() {
-                let row = rows.iter().find(|row| row.len() == width && !is_blank(row));
-                complaint =
-                    row.and_then(|row| Some((Columns::find(file, &fields(row)).err()?, format!("{:?}", fields(row)))));
-            }
-            for (at, row) in rows.iter().enumerate().take(MOST_TITLE_ROWS).filter(|(_, row)| !is_blank(row)) {
-                let is_wide_enough = row.len() > 1 || must_be || has_selector;
-                let Some(columns) = Columns::find(file, &fields(row)).ok().filter(|_| is_wide_enough) else { continue };
-                // In a file of plain sentences, one may happen to have "text" between two commas.
-                if (must_be || row.len() == width) && best.as_ref().is_none_or(|best| row.len() > best.width) {
-                    let names_columns = Columns::find(&SampleFile::default(), &fields(row)).is_ok()
-                        || [&file.text_column, &file.pair_column, &file.label_column]
-                            .into_iter()
-                            .flatten()
-                            .any(|column| column.parse::<usize>().is_err());
-                    best = Some(Self {
-                        separator,
-                        quoted,
-                        skipped: at + usize::from(names_columns),
-                        width: row.len(),
-                        columns,
-                    });
-                }
-            }
+pub fn read(file: &SampleFile, layout: &Layout, sink: &mut Sink<'_>) -> Result<()> {
+    // Every writer of commas, semicolons or bars encloses fields in quotes. Of those who write tabs, only some do.
+    let may_be_literal = matches!(layout.separator, Some('\t') | None);
+    let stray_quote = if may_be_literal { find_stray_quote(file, layout)? } else { None };
+    let quotes = if stray_quote.is_some() { Quotes::Literal } else { Quotes::Enclose };
+
+    let mut rows = layout.rows(file, quotes)?;
+    let header = if layout.header_line.is_some() { rows.next_row().map_err(RowError::into_error)? } else { None };
+    while let Some(row) = rows.next_row().map_err(RowError::into_error)? {
+        // Files that were joined end to end repeat their header.
+        if layout.width > 1 && header.as_ref().is_some_and(|header| header.fields == row.fields) {
+            continue;
         }
-        match (best, complaint) {
-            (None, Some((problem, row))) => Err(file
-                .problem(format!("{problem}; the first full row is {row}"))
-                .with_hint("pass --text-column, and --pair-column or --label-column, as names or as numbers from 1")),
-            (None, None) if has_selector => Err(file.problem("the columns that were asked for are not there")),
-            (best, _) => Ok(best),
+        if let Some(stray_line) = stray_quote
+            && layout.needs_enclosing_quotes(&row)
+        {
+            return Err(mixed_quotes(row.line, stray_line));
+        }
+        layout.check_width(&row)?;
+        let field = |index: usize| row.fields.get(index).map_or(Value::Null, |field| field.as_str().into());
+        let sample = layout.columns.sample(field).map_err(|error| error.within(format!("line {}", row.line)))?;
+        if sink.offer(row.line, sample)?.is_break() {
+            break;
         }
     }
+    Ok(())
+}
 
-    pub fn read(&self, file: &SampleFile, text: impl Read, sink: Sink<'_>) -> Result<()> {
-        for row in reader(text, self.separator, self.quoted).into_records().skip(self.skipped) {
-            let row = row.map_err(|cause| file.problem(cause).with_hint("save the file as UTF-8"))?;
-            if is_blank(&row) {
-                continue;
-            }
-            // With one column, a separator can only be part of the text.
-            let whole = (self.width == 1).then(|| fields(&row).join(&char::from(self.separator).to_string()));
-            let filled = fields(&row).iter().rposition(|field| !field.trim().is_empty()).map_or(0, |last| last + 1);
-            if whole.is_none() && filled > self.width {
-                let line = row.position().map_or(0, csv::Position::line);
-                return Err(file
-                    .problem(format!("line {line} has {filled} fields, and the header has {}", self.width))
-                    .with_hint("put quotes around a text that holds the separator"));
-            }
-            let field = |at| whole.as_deref().or(row.get(at)).into();
-            if self.columns.sample(field).map(&mut *sink).transpose()?.is_some_and(|flow| flow.is_break()) {
-                break;
-            }
+/// The first line with a quote that cannot enclose its field. One such quote makes all the file's quotes literal.
+fn find_stray_quote(file: &SampleFile, layout: &Layout) -> Result<Option<usize>> {
+    let mut rows = layout.rows(file, Quotes::Enclose)?;
+    let (mut texts, mut has_quotes, mut ambiguous_line) = (0, false, None);
+    loop {
+        let row = match rows.next_row() {
+            Ok(Some(row)) => row,
+            Ok(None) => break,
+            Err(RowError::StrayQuote(line)) => return Ok(Some(line)),
+            Err(RowError::Unreadable(error)) => return Err(error),
+        };
+        if ambiguous_line.is_none() && layout.may_be_several_rows(&row) {
+            ambiguous_line = Some(row.line);
+        }
+        // Up to the first quote both rules read alike, so a limit that ends before it spares the rest of the file.
+        has_quotes |= row.has_enclosed_field;
+        texts += usize::from(row.fields.get(layout.columns.text).is_some_and(|text| !text.trim().is_empty()));
+        if !has_quotes && file.limit.is_some_and(|limit| texts > limit) {
+            break;
+        }
+    }
+    match ambiguous_line {
+        None => Ok(None),
+        Some(line) => Err(Error::input(format!(
+            "line {line}: a quote opens there and closes on a later line, but each of those lines is also a whole row"
+        ))
+        .with_hint(QUOTES_HINT)),
+    }
+}
+
+const QUOTES_HINT: &str = "save the file as CSV or JSON Lines, where a quote has one meaning";
+
+fn mixed_quotes(enclosing_line: usize, stray_line: usize) -> Error {
+    let problem = if enclosing_line == stray_line {
+        format!("line {stray_line} has too few fields, and a quote that does not close")
+    } else {
+        format!("line {enclosing_line} has quotes around a field, but line {stray_line} has a quote that encloses none")
+    };
+    Error::input(problem).with_hint(QUOTES_HINT)
+}
+
+impl Layout {
+    /// From the header on.
+    fn rows<'a>(&self, file: &'a SampleFile, quotes: Quotes) -> Result<Rows<'a>> {
+        let lines = Lines::open(file)?.skip_lines(self.header_line.map_or(0, |line| line - 1))?;
+        Ok(Rows { lines, separator: self.separator, quotes })
+    }
+
+    /// Whether a row spans lines that would each be a whole row if quotes were literal.
+    fn may_be_several_rows(&self, row: &Row) -> bool {
+        if !row.has_enclosed_field || self.width == 1 {
+            return false;
+        }
+        let text = row.fields.join("\t");
+        let mut lines = text.split(['\r', '\n']).filter(|line| !line.is_empty());
+        text.contains(['\r', '\n']) && lines.all(|line| line.split('\t').count() == self.width)
+    }
+
+    /// Whether a row that was read with literal quotes shows that its writer meant them to enclose a field.
+    fn needs_enclosing_quotes(&self, row: &Row) -> bool {
+        let has_doubled_quotes = |field: &String| {
+            let inside = field.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+            inside.is_some_and(|inside| inside.contains("\"\"") && !inside.replace("\"\"", "").contains('"'))
+        };
+        let is_cut_by_line_end = row.fields.len() < self.width && row.fields.iter().any(|field| field.contains('"'));
+        is_cut_by_line_end || row.fields.iter().any(has_doubled_quotes)
+    }
+
+    /// A row may end before its label, and may have empty fields to spare.
+    fn check_width(&self, row: &Row) -> Result<()> {
+        let used = row.fields.iter().rposition(|field| !field.trim().is_empty()).map_or(0, |last| last + 1);
+        let lacks_text = row.fields.len() <= self.columns.last_text();
+        if used > self.width || lacks_text {
+            return Err(Error::input(format!("line {} has {used} fields, and the table has {}", row.line, self.width))
+                .with_hint("put quotes around a text that holds the separator or a line end"));
         }
         Ok(())
     }
-}
-
-fn reader<R: Read>(text: R, separator: u8, quoted: bool) -> Reader<R> {
-    ReaderBuilder::new().delimiter(separator).quoting(quoted).has_headers(false).flexible(true).from_reader(text)
-}
-
-fn fields(row: &StringRecord) -> Vec<&str> {
-    row.iter().collect()
-}
-
-fn is_blank(row: &StringRecord) -> bool {
-    // A table that was pasted from a chat or a page keeps the fence around it.
-    let is_fence = row.len() == 1 && row[0].starts_with("```");
-    is_fence || row.iter().all(|field| field.trim().is_empty())
-}
-
-/// Spreadsheets quote the fields of a TSV file as in CSV. GLUE's do not, and have texts that start with a quote.
-fn quotes_are_sound(start: &str) -> bool {
-    let whole_lines = start.rsplit_once('\n').map_or(start, |(whole, _)| whole);
-    let field = r#"(?:"(?:[^"]|"")*"|[^"\t\r\n][^\t\r\n]*|)"#;
-    let sound = Regex::new(&format!(r#"^(?:{field}[\t\r\n])*{field}$"#));
-    let has_quoted_field = whole_lines.split(['\t', '\n']).any(|field| field.starts_with('"'));
-    has_quoted_field && sound.is_ok_and(|sound| sound.is_match(whole_lines))
 }
