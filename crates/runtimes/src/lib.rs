@@ -129,10 +129,11 @@ impl Runtime {
                 .with_hint("use Linux on x86-64 or Arm, macOS on Arm or Windows on x86-64")
         })?;
         cache::install(&cache_dir()?, &self.folder_name(), |folder, scratch| {
-            packages.iter().try_for_each(|package| {
+            for package in packages {
                 let wheel = pip::download(PYTHON, package.wheel, scratch, progress)?;
-                wheel::unpack(&wheel, package, folder, progress)
-            })
+                wheel::unpack(&wheel, package, folder, progress)?;
+            }
+            Ok(())
         })
     }
 
