@@ -3,6 +3,10 @@
 # Inputs arrive as variables, and are only ever used as quoted arguments.
 set -euo pipefail
 
+export ORT_DISABLE_TELEMETRY=1
+# An input that was not given arrives empty, and must leave the job's own token alone.
+if [[ -n ${INPUT_HF_TOKEN:-} ]]; then export HF_TOKEN=$INPUT_HF_TOKEN; fi
+
 reports=${REPORTS:?the folder for the reports}
 arguments=("--shard=${INPUT_SHARD:-1/1}")
 for ending in json xml md html; do

@@ -1,15 +1,9 @@
 #!/usr/bin/env bash
-# `install.sh key` names what would be installed, for the cache. `install.sh install` puts it in the cache's folder.
+# Installs INPUT_PACKAGE, or else the Action's own source, into the folder PACKAGE_FOLDER.
 set -euo pipefail
 source=$(cd "$(dirname "$0")/.." && pwd)
-package=${INPUT_PACKAGE:-$source}
 
-if [[ $1 == key ]]; then
-  {
-    echo "${INPUT_PACKAGE:-}"
-    if [[ -f $package ]]; then cat -- "$package"; fi
-    find "$source/Cargo.lock" "$source/crates" -type f | sort | while IFS= read -r file; do cat -- "$file"; done
-  } | git hash-object --stdin | sed 's/^/key=/'
-elif [[ ! -d ${LOCKSTEP_CACHE:?}/package ]]; then
-  "$(command -v python3 || command -v python)" -m pip install --no-deps --target "$LOCKSTEP_CACHE/package" -- "$package"
-fi
+# A job's own settings for pip may not suit a plain folder. A space empties a list, where pip ignores an empty value.
+export PIP_USER=false PIP_REQUIRE_VIRTUALENV=false PIP_REQUIRE_HASHES=false PIP_CONSTRAINT=" " PIP_REQUIREMENT=" "
+python=$(command -v python3 || command -v python)
+"$python" -m pip install --no-deps --upgrade --target "${PACKAGE_FOLDER:?}" -- "${INPUT_PACKAGE:-$source}"
