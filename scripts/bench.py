@@ -204,6 +204,7 @@ class Bench:
 
 
 def main(lockstep: str, *names: str) -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(lockstep, Path(work))
         parts: list[Callable[[], None]] = [bench.export, bench.inference, bench.decoding, bench.int8, bench.commands]

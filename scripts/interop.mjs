@@ -1,6 +1,9 @@
 // node interop.mjs TASK EXPORT TEXTS: prints what transformers.js makes of the texts, as JSON.
 import { basename, dirname } from "node:path";
-import { env, pipeline } from "@huggingface/transformers";
+
+// ONNX Runtime reads this as it loads, so it goes before the import.
+process.env.ORT_DISABLE_TELEMETRY = "1";
+const { env, pipeline } = await import("@huggingface/transformers");
 
 const [task, folder, texts] = process.argv.slice(2);
 env.allowRemoteModels = false;

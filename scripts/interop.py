@@ -4,6 +4,7 @@ Run it with `cargo xtask interop`. It needs Node and the Hub.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,9 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+# ONNX Runtime reads this as it loads, so it goes before the imports.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import optimum.onnxruntime as optimum

@@ -15,6 +15,7 @@ concurrency:
 
 env:
   CARGO_TERM_COLOR: always
+  ORT_DISABLE_TELEMETRY: "1"
   # The workspace's rust-version. A newer clippy's lints then arrive with a commit, not overnight.
   RUSTUP_TOOLCHAIN: "1.95"
 
@@ -28,8 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The oldest Ubuntu, since the Linux packages need the C library that they were built on.
-        os: [ubuntu-22.04, macos-15, windows-2025]
+        os: [ubuntu-24.04, macos-15, windows-2025]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:
@@ -57,10 +57,42 @@ jobs:
       - name: Parity
         run: cargo xtask parity
       - name: Pack
+        if: runner.os != 'Linux'
+        run: cargo xtask dist
+      - if: runner.os != 'Linux'
+        uses: actions/upload-artifact@v4
+        with:
+          name: packages-${{ matrix.os }}
+          path: target/dist/*
+
+  pack-linux:
+    name: Pack for Linux
+    runs-on: ubuntu-24.04
+    # The packages need the C library that they were built on. This is Ubuntu 22.04, with the glibc 2.35 that
+    # docs/install.md states, and the wheel takes its tag from it.
+    container: buildpack-deps:jammy
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: Install pip
+        run: apt-get update && apt-get install --yes --no-install-recommends python3-pip
+      - name: Install Rust
+        uses: dtolnay/rust-toolchain@v1
+        with:
+          toolchain: ${{ env.RUSTUP_TOOLCHAIN }}
+      - name: Cache Rust dependencies
+        uses: Swatinem/rust-cache@v2
+        with:
+          cache-on-failure: true
+      - name: Parity
+        run: cargo xtask parity
+      - name: Pack
         run: cargo xtask dist
       - uses: actions/upload-artifact@v4
         with:
-          name: packages-${{ matrix.os }}
+          name: packages-linux
           path: target/dist/*
 
   licences:
@@ -76,7 +108,7 @@ jobs:
 
   release:
     if: startsWith(github.ref, 'refs/tags/v')
-    needs: [build, licences]
+    needs: [build, pack-linux, licences]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -21,6 +21,8 @@ pub fn exit_code(command: &mut Command) -> Result<ExitCode> {
 
 fn status(command: &mut Command) -> Result<ExitStatus> {
     eprintln!("$ {}", command_line(command));
+    // Otherwise ONNX Runtime, in any program that loads it, stores a device id and reports over the network.
+    command.env("ORT_DISABLE_TELEMETRY", "1");
     command.status().with_context(|| format!("cannot run {}", command.get_program().display()))
 }
 
