@@ -12,11 +12,10 @@ const WHEEL_PYTHON: [&str; 3] = ["--implementation=cp", "--python-version=3.11",
 /// The user's settings for what pip picks, as opposed to where it looks. They are meant for their own environment: some
 /// containers pin another torch through `PIP_CONSTRAINT`. A value here also overrides pip's config files, which removing
 /// the variable would not. pip ignores an empty value, and reads a space as an empty list.
-const OVERRIDDEN: [(&str, &str); 10] = [
+const OVERRIDDEN: [(&str, &str); 9] = [
     ("PIP_ABI", " "),
     ("PIP_BUILD_CONSTRAINT", " "),
     ("PIP_CONSTRAINT", " "),
-    ("PIP_GROUP", " "),
     ("PIP_ONLY_DEPS", "false"),
     ("PIP_PLATFORM", " "),
     ("PIP_REQUIREMENT", " "),
@@ -54,7 +53,9 @@ fn command(python: &str, wheel: &str, scratch: &Path) -> Result<Command> {
         .current_dir(scratch)
         // A killed pip then leaves its partial download where the next fetch sweeps.
         .env("TMPDIR", scratch)
-        .envs(OVERRIDDEN);
+        .envs(OVERRIDDEN)
+        // pip would take even a space for the name of a group.
+        .env_remove("PIP_GROUP");
     Ok(pip)
 }
 
