@@ -61,9 +61,9 @@ pub fn convert(
 
 /// Converts into a temporary folder, only for the verdict. The report calls the export `name`.
 pub(crate) fn try_out(model: &Model, name: &str, options: &ExportOptions, check: &CheckOptions) -> Result<Report> {
+    let scratch = Scratch::temporary()?;
     let opened = open(model)?;
     let job = Job::start(model, &opened, options, Some(check))?;
-    let scratch = Scratch::temporary()?;
     let conversion = job.run(scratch.path(), Path::new(name), || Ok(()))?;
     let mut report = conversion.report.ok_or_else(|| Error::environment("the check gave no report"))?;
     report.notes.extend(conversion.warnings);
