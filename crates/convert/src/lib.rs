@@ -7,18 +7,22 @@ mod lower;
 mod options;
 mod passes;
 mod payload;
+mod stream;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 
 use lockstep_checkpoint::Weights;
 use lockstep_error::{Error, Result};
 use lockstep_graph::Graph;
-use lockstep_interface::{Interface, Stage, names};
+use lockstep_interface::{Interface, Stage};
 use lockstep_onnx::Signature;
 
+use file::OnnxFile;
 pub use lockstep_interface::Precision;
 pub use options::{InputType, OPSETS, Options};
+use payload::WeightInitializer;
 
 /// Writes the model's ONNX files into `folder`, each with `metadata`.
 pub fn write(
@@ -30,17 +34,12 @@ pub fn write(
     folder: &Path,
 ) -> Result<()> {
     options.check(interface)?;
-    // Padding would otherwise have a say in the range that activations are quantized to.
-    let optimizes = options.optimize || options.precision == Precision::Int8;
-    for (name, graphs) in files(graphs) {
-        let graphs = graphs
-            .into_iter()
-            .map(|graph| if optimizes { passes::optimize(graph, options.precision) } else { Ok(graph.clone()) });
-        let (onnx, payloads) = file::assemble(&graphs.collect::<Result<Vec<_>>>()?, options, metadata)?;
-        let path = folder.join(name);
-        let tensors = payloads.iter().flat_map(payload::Payload::tensors).collect();
-        let placement = lockstep_onnx::lay_out(onnx, tensors, &path).map_err(|cause| Error::writing(&path, cause))?;
-        payload::write_all(&payloads, weights, &placement)?;
+    for file in OnnxFile::all(interface, graphs)? {
+        let (model, initializers) = file.assemble(options, metadata)?;
+        let path = folder.join(file.name);
+        let tensors = initializers.iter().flat_map(WeightInitializer::tensors).collect();
+        let placement = lockstep_onnx::lay_out(model, tensors, &path).map_err(|cause| Error::writing(&path, cause))?;
+        stream::write_weights(&initializers, weights, &placement)?;
     }
     Ok(())
 }
@@ -52,19 +51,10 @@ pub fn signatures(
     options: &Options,
 ) -> Result<Vec<(String, Signature)>> {
     options.check(interface)?;
-    Ok(files(graphs).into_iter().map(|(name, graphs)| (name.into(), file::signature(&graphs, options))).collect())
+    Ok(OnnxFile::all(interface, graphs)?.iter().map(|file| (file.name.into(), file.signature(options))).collect())
 }
 
-/// A decoder's first step and next steps share a file, and so their weights.
-fn files(graphs: &BTreeMap<Stage, Graph>) -> Vec<(&'static str, Vec<&Graph>)> {
-    let mut files: Vec<(_, Vec<_>)> = Vec::new();
-    for (stage, graph) in graphs {
-        match (stage, files.last_mut()) {
-            (Stage::NextStep, Some((_, graphs))) => graphs.push(graph),
-            (Stage::Whole, _) => files.push((names::MODEL_FILE, vec![graph])),
-            (Stage::Encoder, _) => files.push((names::ENCODER_FILE, vec![graph])),
-            _ => files.push((names::MERGED_DECODER_FILE, vec![graph])),
-        }
-    }
-    files
+/// The error for a graph that breaks what this crate relies on.
+fn unwritable(problem: impl Display) -> Error {
+    Error::input(format!("this model's graph cannot be written: {problem}"))
 }

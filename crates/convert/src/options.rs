@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Interface, Precision, Task};
+use lockstep_interface::{Interface, Meaning, Precision};
 use serde::{Deserialize, Serialize};
 
 pub const OPSETS: RangeInclusive<i64> = 11..=23;
+/// For a model that has no limit of its own.
+const MAX_SEQUENCE_LENGTH: usize = 1 << 16;
 
 /// Exports and recordings store it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,36 +78,39 @@ impl Options {
             )));
         }
         if let Some(length) = self.sequence_length {
-            let most = interface.facts.positions.unwrap_or(1 << 16);
-            if !(1..=most).contains(&length) {
-                return Err(Error::input(format!("--sequence-length {length} is not from 1 to the model's {most}")));
+            let max = interface.facts.positions.unwrap_or(MAX_SEQUENCE_LENGTH);
+            if !(1..=max).contains(&length) {
+                return Err(Error::input(format!("--sequence-length {length} is not from 1 to the model's {max}")));
             }
-            if matches!(interface.task, Task::TextGenerationWithPast | Task::Text2textGenerationWithPast) {
+            if interface.task.has_cache() {
                 return Err(Error::input("a model with a cache cannot have a fixed --sequence-length")
                     .with_hint("leave it out, or for a decoder pass --task text-generation"));
             }
         }
 
-        let mut all = BTreeSet::new();
+        self.check_renames(interface)
+    }
+
+    fn check_renames(&self, interface: &Interface) -> Result<()> {
+        let mut meanings = BTreeMap::new();
         for ports in interface.stages.values() {
             let mut taken = BTreeSet::new();
             for port in ports.inputs.iter().chain(&ports.outputs) {
                 let name = self.rename(&port.name);
-                if name.is_empty() || !taken.insert(name.to_owned()) {
+                if name.is_empty() || !taken.insert(name) {
                     return Err(Error::input(format!(
                         "each input and output needs a name of its own, and {name:?} is not one"
                     )));
                 }
-                all.insert(port.name.clone());
+                meanings.insert(port.name.as_str(), &port.meaning);
             }
         }
-        match self.renames.keys().find(|old| !all.contains(*old)) {
-            None => Ok(()),
-            Some(old) => {
-                let names: Vec<_> = all.into_iter().filter(|name| !name.contains('.')).collect();
-                Err(Error::input(format!("--rename {old}=... names no input or output"))
-                    .with_hint(format!("the form is OLD=NEW, and the model has {}", names.join(", "))))
-            }
+        if let Some(old) = self.renames.keys().find(|old| !meanings.contains_key(old.as_str())) {
+            meanings.retain(|_, meaning| !meaning.is_per_layer() && !matches!(meaning, Meaning::Past(_)));
+            let names = Vec::from_iter(meanings.into_keys()).join(", ");
+            return Err(Error::input(format!("--rename {old}=... names no input or output"))
+                .with_hint(format!("the form is OLD=NEW, and the model has {names}")));
         }
+        Ok(())
     }
 }

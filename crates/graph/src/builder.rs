@@ -22,20 +22,35 @@ struct State {
     problem: Option<String>,
 }
 
+impl State {
+    fn note(&mut self, problem: String) {
+        if self.problem.is_none() {
+            let module = self.graph.modules().last().map_or("the inputs", |(module, _)| module);
+            self.problem = Some(format!("after {module}, {problem}"));
+        }
+    }
+}
+
 impl Builder {
     pub fn push<'g>(&'g self, op: Op, operands: &[Tensor<'g>]) -> Tensor<'g> {
-        let State { graph, recorded, problem, .. } = &mut *self.0.borrow_mut();
+        let state = &mut *self.0.borrow_mut();
         let key = (op, operands.iter().map(|operand| operand.id).collect());
-        let id = *recorded.entry(key).or_insert_with_key(|(op, operands)| {
-            let types: Vec<_> = operands.iter().map(|&id| &graph.nodes[id].ty).collect();
-            let ty = infer(op, &types).unwrap_or_else(|| {
-                let module = graph.modules().last().map_or("the inputs", |(module, _)| module);
-                problem.get_or_insert_with(|| format!("after {module}, {op:?} cannot take {types:?}"));
+        if let Some(&id) = state.recorded.get(&key) {
+            return Tensor { builder: self, id };
+        }
+        let (op, operands) = key.clone();
+        let types: Vec<_> = operands.iter().map(|&id| &state.graph.nodes[id].ty).collect();
+        let ty = match infer(&op, &types) {
+            Some(ty) => ty,
+            None => {
+                state.note(format!("{op:?} cannot take {types:?}"));
+                // Model code goes on to its end, but no graph comes of it.
                 Type { dtype: Dtype::Float, shape: vec![] }
-            });
-            graph.nodes.push(Node { op: op.clone(), operands: operands.clone(), ty, module: None });
-            graph.nodes.len() - 1
-        });
+            }
+        };
+        let id = state.graph.nodes.len();
+        state.graph.nodes.push(Node { op, operands, ty, module: None });
+        state.recorded.insert(key, id);
         Tensor { builder: self, id }
     }
 
@@ -87,7 +102,15 @@ impl Builder {
     /// The graph, without what no output needs; or the first op whose operands did not fit.
     pub fn finish(&self) -> Result<Graph, String> {
         let state = self.0.borrow();
-        state.problem.clone().map_or_else(|| Ok(state.graph.clone().pruned()), Err)
+        match &state.problem {
+            Some(problem) => Err(problem.clone()),
+            None => Ok(state.graph.clone().pruned()),
+        }
+    }
+
+    /// Makes [`Builder::finish`] fail.
+    pub(crate) fn note(&self, problem: String) {
+        self.0.borrow_mut().note(problem);
     }
 
     pub(crate) fn type_of(&self, id: Id) -> Type {
@@ -96,10 +119,12 @@ impl Builder {
 
     pub(crate) fn name(&self, id: Id, module: &str) {
         let State { graph, calls, .. } = &mut *self.0.borrow_mut();
-        graph.nodes[id].module.get_or_insert_with(|| {
-            let call = calls.entry(module.into()).and_modify(|call| *call += 1).or_insert(1);
-            if *call == 1 { module.into() } else { format!("{module}#{call}") }
-        });
+        if graph.nodes[id].module.is_some() {
+            return;
+        }
+        let call = calls.entry(module.into()).or_default();
+        *call += 1;
+        graph.nodes[id].module = Some(if *call == 1 { module.into() } else { format!("{module}#{call}") });
     }
 }
 
@@ -123,6 +148,17 @@ mod tests {
         let x = g.input("x", Dtype::Float, shape![Symbol::Batch, 3]).tanh().named("pooler");
         g.output("y", (x + g.weight("w", &[4])).split_heads(0).narrow(7, 0, 1));
         assert!(g.finish().unwrap_err().starts_with("after pooler, Binary(Add)"));
+    }
+
+    #[test]
+    fn a_length_that_is_not_there_gives_no_graph() {
+        let mistakes: [fn(Tensor<'_>) -> Tensor<'_>; 5] =
+            [|x| x + x.dim(2), |x| x + x.width(), |x| x.squeeze(2), |x| x.unsqueeze(3), |x| x + x.dim(0).floor_div(0)];
+        for mistake in mistakes {
+            let g = Builder::default();
+            g.output("y", mistake(g.input("x", Dtype::Int, shape![3, Symbol::Sequence])));
+            assert!(g.finish().is_err());
+        }
     }
 
     #[test]

@@ -74,10 +74,14 @@ impl Graph {
     /// For each node, whether any of `roots` is computed from it. A root counts.
     pub fn ancestry(&self, roots: impl IntoIterator<Item = Id>) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];
-        roots.into_iter().for_each(|id| needed[id] = true);
+        for id in roots {
+            needed[id] = true;
+        }
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if needed[id] {
-                node.operands.iter().for_each(|&operand| needed[operand] = true);
+                for &operand in &node.operands {
+                    needed[operand] = true;
+                }
             }
         }
         needed
@@ -87,7 +91,9 @@ impl Graph {
     pub fn users(&self) -> Vec<Vec<Id>> {
         let mut users = vec![Vec::new(); self.nodes.len()];
         for (id, node) in self.nodes.iter().enumerate() {
-            node.operands.iter().for_each(|&operand| users[operand].push(id));
+            for &operand in &node.operands {
+                users[operand].push(id);
+            }
         }
         users
     }
@@ -95,14 +101,16 @@ impl Graph {
     /// Drops what no output needs. Inputs stay, since they are part of the signature.
     pub(crate) fn pruned(self) -> Self {
         let needed = self.ancestry(self.outputs.iter().map(|(_, id)| *id));
-        let (mut nodes, mut moved) = (Vec::new(), Vec::new());
+        let (mut nodes, mut new_ids) = (Vec::new(), Vec::new());
         for (mut node, needed) in self.nodes.into_iter().zip(needed) {
-            moved.push(nodes.len());
+            new_ids.push(nodes.len());
             if needed || matches!(node.op, Op::Input { .. }) {
-                node.operands.iter_mut().for_each(|operand| *operand = moved[*operand]);
+                for operand in &mut node.operands {
+                    *operand = new_ids[*operand];
+                }
                 nodes.push(node);
             }
         }
-        Self { nodes, outputs: self.outputs.into_iter().map(|(name, id)| (name, moved[id])).collect() }
+        Self { nodes, outputs: self.outputs.into_iter().map(|(name, id)| (name, new_ids[id])).collect() }
     }
 }

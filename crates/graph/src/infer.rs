@@ -16,7 +16,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
             require(Dim::product(&fixed(shape)) == count.into())?;
             (dtype, fixed(shape))
         }
-        (Op::Size(_), []) => (Int, vec![]),
+        (Op::Size(value), []) if value.is_defined() => (Int, vec![]),
         (Op::Range(length), []) => (Int, vec![*length]),
 
         (Op::Unary(kind), [x]) => {
@@ -39,7 +39,11 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
         }
         (Op::Cast(dtype), [x]) => (*dtype, x.shape.clone()),
 
-        (Op::Reshape(shape), [x]) if Dim::product(shape) == Dim::product(&x.shape) => (x.dtype, shape.clone()),
+        (Op::Reshape(shape), [x]) => {
+            let elements = Dim::product(shape);
+            require(elements.is_defined() && elements == Dim::product(&x.shape))?;
+            (x.dtype, shape.clone())
+        }
         (Op::Permute(axes), [x]) => {
             require(axes.len() == x.shape.len() && (0..axes.len()).all(|axis| axes.contains(&axis)))?;
             (x.dtype, axes.iter().map(|&axis| x.shape[axis]).collect())
@@ -59,7 +63,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
         (Op::Expand(shape), [x]) if broadcast(&x.shape, shape)? == *shape => (x.dtype, shape.clone()),
         (Op::SplitHeads(heads), [x]) => {
             let [rows, tokens, width] = x.shape[..] else { return None };
-            let size = usize::try_from(width.constant()?).ok()?.checked_div(*heads)?;
+            let size = width.fixed()?.checked_div(*heads)?;
             require(width == (size * heads).into())?;
             (x.dtype, shape![rows, *heads, tokens, size])
         }
@@ -152,11 +156,13 @@ fn scores(settings: &Attention, operands: &[&Type]) -> Option<Vec<Dim>> {
 fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Vec<Dim>> {
     let one = Dim::from(1);
     let from_end = |shape: &[Dim], axis| shape.iter().rev().nth(axis).copied().unwrap_or(one);
-    let merge = |axis| match (from_end(a, axis), from_end(b, axis)) {
-        (a, b) if a == b || b == one => Some(a),
-        (a, b) => (a == one).then_some(b),
-    };
-    (0..a.len().max(b.len())).rev().map(merge).collect()
+    let mut shape = Vec::new();
+    for axis in (0..a.len().max(b.len())).rev() {
+        let (a, b) = (from_end(a, axis), from_end(b, axis));
+        require(a == b || a == one || b == one)?;
+        shape.push(if a == one { b } else { a });
+    }
+    Some(shape)
 }
 
 /// `shape` with `dims` in the place of one axis.
@@ -169,7 +175,7 @@ fn fixed(shape: &[usize]) -> Vec<Dim> {
 }
 
 fn may_be_length(dim: Dim) -> bool {
-    dim.constant().is_none_or(|length| length >= 0)
+    dim.is_defined() && dim.constant().is_none_or(|length| length >= 0)
 }
 
 fn all(operands: &[&Type], dtype: Dtype) -> bool {

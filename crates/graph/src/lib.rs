@@ -10,7 +10,7 @@ mod op;
 mod tensor;
 
 pub use builder::Builder;
-pub use dim::{Dim, Sizes, Symbol};
+pub use dim::{Dim, Factor, Sizes, Symbol, Term};
 pub use graph::{Dtype, Graph, Id, NamedType, Node, Type};
 pub use op::{Attention, Binary, Compare, Layout, Literal, Op, Real, Reduce, Unary};
 pub use tensor::{AttentionMask, Operand, Tensor};

@@ -126,9 +126,19 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// The key mask and the bias among an attention op's operands.
+    /// The key mask among an attention op's operands.
+    pub fn mask<'a, T>(&self, operands: &'a [T]) -> Option<&'a T> {
+        operands.get(3).filter(|_| self.masked)
+    }
+
+    /// The bias among an attention op's operands.
+    pub fn bias<'a, T>(&self, operands: &'a [T]) -> Option<&'a T> {
+        operands.last().filter(|_| self.biased)
+    }
+
+    /// Both of those.
     pub fn extras<'a, T>(&self, operands: &'a [T]) -> (Option<&'a T>, Option<&'a T>) {
-        (operands.get(3).filter(|_| self.masked), operands.last().filter(|_| self.biased))
+        (self.mask(operands), self.bias(operands))
     }
 }
 
@@ -139,6 +149,19 @@ pub enum Layout {
     OutputsFirst,
     /// `[inputs, outputs]`, as in GPT-2.
     InputsFirst,
+}
+
+impl Layout {
+    pub fn outputs_axis(self) -> usize {
+        match self {
+            Self::OutputsFirst => 0,
+            Self::InputsFirst => 1,
+        }
+    }
+
+    pub fn inputs_axis(self) -> usize {
+        1 - self.outputs_axis()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -38,14 +38,30 @@ impl<'g> Tensor<'g> {
         self.builder.type_of(self.id).shape
     }
 
-    /// The length of an axis; zero if there is none, as after an error.
+    /// The length of an axis. If there is no such axis, the builder will give an error in place of a graph.
     pub fn dim(self, axis: usize) -> Dim {
-        self.shape().get(axis).copied().unwrap_or(0.into())
+        match self.shape().get(axis) {
+            Some(&dim) => dim,
+            None => {
+                self.note_missing(&format!("axis {axis}"));
+                Dim::UNDEFINED
+            }
+        }
     }
 
-    /// The length of the last axis; zero unless it is fixed.
+    /// The length of the last axis. Unless that is fixed, the builder will give an error in place of a graph.
     pub fn width(self) -> usize {
-        self.shape().last().and_then(|dim| dim.constant()?.try_into().ok()).unwrap_or(0)
+        match self.shape().last().and_then(|dim| dim.fixed()) {
+            Some(width) => width,
+            None => {
+                self.note_missing("fixed width");
+                0
+            }
+        }
+    }
+
+    fn note_missing(self, what: &str) {
+        self.builder.note(format!("a value of the shape {:?} has no {what}", self.shape()));
     }
 
     /// Marks this as the output of one of transformers' modules. The first name that a value gets stays.
@@ -54,12 +70,12 @@ impl<'g> Tensor<'g> {
         self
     }
 
-    fn with(self, op: Op, others: impl IntoIterator<Item = Self>) -> Self {
+    fn apply(self, op: Op, others: impl IntoIterator<Item = Self>) -> Self {
         self.builder.push(op, &[self].into_iter().chain(others).collect::<Vec<_>>())
     }
 
     pub fn unary(self, kind: Unary) -> Self {
-        self.with(Op::Unary(kind), [])
+        self.apply(Op::Unary(kind), [])
     }
 
     pub fn abs(self) -> Self {
@@ -75,11 +91,11 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn min(self, other: impl Operand<'g>) -> Self {
-        self.with(Op::Binary(Binary::Min), [other.record(self.builder)])
+        self.apply(Op::Binary(Binary::Min), [other.record(self.builder)])
     }
 
     pub fn max(self, other: impl Operand<'g>) -> Self {
-        self.with(Op::Binary(Binary::Max), [other.record(self.builder)])
+        self.apply(Op::Binary(Binary::Max), [other.record(self.builder)])
     }
 
     pub fn clamp(self, low: impl Operand<'g>, high: impl Operand<'g>) -> Self {
@@ -87,11 +103,11 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn equals(self, other: impl Operand<'g>) -> Self {
-        self.with(Op::Compare(Compare::Equal), [other.record(self.builder)])
+        self.apply(Op::Compare(Compare::Equal), [other.record(self.builder)])
     }
 
     pub fn less(self, other: impl Operand<'g>) -> Self {
-        self.with(Op::Compare(Compare::Less), [other.record(self.builder)])
+        self.apply(Op::Compare(Compare::Less), [other.record(self.builder)])
     }
 
     pub fn greater(self, other: impl Operand<'g>) -> Self {
@@ -99,31 +115,41 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn select(self, if_true: impl Operand<'g>, if_false: impl Operand<'g>) -> Self {
-        self.with(Op::Select, [if_true.record(self.builder), if_false.record(self.builder)])
+        self.apply(Op::Select, [if_true.record(self.builder), if_false.record(self.builder)])
     }
 
     pub fn cast(self, dtype: Dtype) -> Self {
-        if self.dtype() == dtype { self } else { self.with(Op::Cast(dtype), []) }
+        if self.dtype() == dtype { self } else { self.apply(Op::Cast(dtype), []) }
     }
 
     pub fn reshape(self, shape: Vec<Dim>) -> Self {
-        if self.shape() == shape { self } else { self.with(Op::Reshape(shape), []) }
+        if self.shape() == shape { self } else { self.apply(Op::Reshape(shape), []) }
     }
 
     /// Adds an axis of length one.
     pub fn unsqueeze(self, axis: usize) -> Self {
         let mut shape = self.shape();
-        shape.insert(axis.min(shape.len()), 1.into());
+        if axis <= shape.len() {
+            shape.insert(axis, 1.into());
+        } else {
+            self.note_missing(&format!("place for an axis {axis}"));
+        }
         self.reshape(shape)
     }
 
     /// Drops an axis of length one.
     pub fn squeeze(self, axis: usize) -> Self {
-        self.reshape(self.shape().into_iter().enumerate().filter(|(at, _)| *at != axis).map(|(_, dim)| dim).collect())
+        let mut shape = self.shape();
+        if axis < shape.len() {
+            shape.remove(axis);
+        } else {
+            self.note_missing(&format!("axis {axis}"));
+        }
+        self.reshape(shape)
     }
 
     pub fn permute(self, axes: &[usize]) -> Self {
-        self.with(Op::Permute(axes.into()), [])
+        self.apply(Op::Permute(axes.into()), [])
     }
 
     pub fn narrow(self, axis: usize, start: impl Into<Dim>, length: impl Into<Dim>) -> Self {
@@ -131,79 +157,79 @@ impl<'g> Tensor<'g> {
         if start == 0.into() && length == self.dim(axis) {
             self
         } else {
-            self.with(Op::Narrow { axis, start, length }, [])
+            self.apply(Op::Narrow { axis, start, length }, [])
         }
     }
 
     pub fn expand(self, shape: Vec<Dim>) -> Self {
-        if self.shape() == shape { self } else { self.with(Op::Expand(shape), []) }
+        if self.shape() == shape { self } else { self.apply(Op::Expand(shape), []) }
     }
 
     pub fn split_heads(self, heads: usize) -> Self {
-        self.with(Op::SplitHeads(heads), [])
+        self.apply(Op::SplitHeads(heads), [])
     }
 
     pub fn merge_heads(self) -> Self {
-        self.with(Op::MergeHeads, [])
+        self.apply(Op::MergeHeads, [])
     }
 
     /// With axis 0, an embedding.
     pub fn gather(self, axis: usize, indices: Self) -> Self {
-        self.with(Op::Gather { axis }, [indices])
+        self.apply(Op::Gather { axis }, [indices])
     }
 
     pub fn take_along(self, indices: Self) -> Self {
-        self.with(Op::TakeAlong, [indices])
+        self.apply(Op::TakeAlong, [indices])
     }
 
     /// How a head reads one token. Passes rely on this op to tell which tokens matter.
     pub fn pick(self, index: impl Operand<'g>) -> Self {
-        self.with(Op::Pick, [index.record(self.builder)])
+        self.apply(Op::Pick, [index.record(self.builder)])
     }
 
     /// How padding is blanked before tokens are mixed. Passes rely on this op to tell which tokens matter.
     pub fn keep(self, mask: Self, fill: f64) -> Self {
-        self.with(Op::Keep { fill: fill.into() }, [mask])
+        self.apply(Op::Keep { fill: fill.into() }, [mask])
     }
 
     pub fn nonzero(self, count: Symbol) -> Self {
-        self.with(Op::NonZero(count), [])
+        self.apply(Op::NonZero(count), [])
     }
 
     pub fn cumsum(self, axis: usize) -> Self {
-        self.with(Op::CumSum { axis }, [])
+        self.apply(Op::CumSum { axis }, [])
     }
 
     pub fn reduce(self, kind: Reduce, axis: usize) -> Self {
-        self.with(Op::Reduce { kind, axis }, [])
+        self.apply(Op::Reduce { kind, axis }, [])
     }
 
     pub fn matmul(self, other: Self) -> Self {
-        self.with(Op::MatMul, [other])
+        self.apply(Op::MatMul, [other])
     }
 
     pub fn linear(self, layout: Layout, weight: Self, bias: Option<Self>) -> Self {
-        self.with(Op::Linear(layout), [weight].into_iter().chain(bias))
+        self.apply(Op::Linear(layout), [weight].into_iter().chain(bias))
     }
 
     pub fn layer_norm(self, weight: Self, bias: Option<Self>, epsilon: f64) -> Self {
-        self.with(Op::LayerNorm { epsilon: epsilon.into() }, [weight].into_iter().chain(bias))
+        self.apply(Op::LayerNorm { epsilon: epsilon.into() }, [weight].into_iter().chain(bias))
     }
 
     pub fn rms_norm(self, weight: Self, epsilon: f64) -> Self {
-        self.with(Op::RmsNorm { epsilon: epsilon.into() }, [weight])
+        self.apply(Op::RmsNorm { epsilon: epsilon.into() }, [weight])
     }
 
     pub fn rotary(self, cos: Self, sin: Self) -> Self {
-        self.with(Op::Rotary, [cos, sin])
+        self.apply(Op::Rotary, [cos, sin])
     }
 
-    /// With `self` as the queries: the mixed values, and the probabilities, which cost nothing unless they are used.
-    pub fn attend(self, key: Self, value: Self, scale: f64, sight: AttentionMask<'g>) -> (Self, Self) {
-        let AttentionMask { keys, causal, window, sees_self, bias } = sight;
+    /// With `self` as the queries: the output, and the probabilities, which cost nothing unless they are used.
+    pub fn attend(self, key: Self, value: Self, scale: f64, mask: AttentionMask<'g>) -> (Self, Self) {
+        let AttentionMask { keys, causal, window, sees_self, bias } = mask;
         let (masked, biased) = (keys.is_some(), bias.is_some());
         let settings = Attention { scale: scale.into(), causal, window, sees_self, masked, biased };
-        let record = |op| self.with(op, [key, value].into_iter().chain(keys).chain(bias));
+        let record = |op| self.apply(op, [key, value].into_iter().chain(keys).chain(bias));
         (record(Op::Attention(settings)), record(Op::AttentionWeights(settings)))
     }
 }
@@ -241,7 +267,7 @@ macro_rules! operators {
         impl<'g, T: Operand<'g>> $operator<T> for Tensor<'g> {
             type Output = Self;
             fn $method(self, other: T) -> Self {
-                self.with(Op::Binary(Binary::$kind), [other.record(self.builder)])
+                self.apply(Op::Binary(Binary::$kind), [other.record(self.builder)])
             }
         }
     )*};

@@ -1,136 +1,171 @@
 //! Attention, and the mask that all layers share.
 
-use lockstep_graph::{Attention, Dim, Id, shape};
+use lockstep_error::Result;
+use lockstep_graph::{Attention, Dim, Reduce, shape};
+use lockstep_onnx::Element;
 use lockstep_onnx::proto::Attribute;
 
-use super::{Lowering, Name};
+use super::{Lowering, Name, fixed};
 
-/// Added to the score of a hidden key. It is finite, so that a row of them gives no NaN.
-const HIDDEN: f64 = -1e30;
+/// Added to the score of a masked key. It is finite, so that a row of them gives no NaN.
+const MASKED_SCORE: f64 = -1e30;
 
-impl Lowering<'_> {
-    pub(super) fn attention(&mut self, settings: &Attention, operands: &[Id]) -> Name {
-        let mixed = if self.e.opset >= 23 {
-            self.native_attention(settings, operands)
-        } else {
-            let (probabilities, values) = (self.probabilities(settings, operands), self.value(operands[2]));
-            let (queries, keys) = (&self.ty(operands[0]).shape, &self.ty(operands[2]).shape);
-            self.grouped_product(
-                &probabilities,
-                &[queries[0], queries[1], queries[2], keys[2]],
-                &values,
-                keys[1],
-                keys[3],
-            )
-        };
-        self.blank_blind(&mixed, settings, operands)
-    }
+/// An attention op's operands and lengths, by name.
+pub struct AttentionOp<'a> {
+    settings: &'a Attention,
+    query: &'a Name,
+    key: &'a Name,
+    value: &'a Name,
+    key_mask: Option<&'a Name>,
+    bias: Option<&'a Name>,
+    rows: Dim,
+    heads: Dim,
+    kv_heads: Dim,
+    queries: Dim,
+    keys: Dim,
+    head_size: Dim,
+    value_size: Dim,
+}
 
-    pub(super) fn attention_weights(&mut self, settings: &Attention, operands: &[Id]) -> Name {
-        let probabilities = self.probabilities(settings, operands);
-        self.blank_blind(&probabilities, settings, operands)
-    }
-
-    fn native_attention(&mut self, settings: &Attention, operands: &[Id]) -> Name {
-        let mut inputs: Vec<_> = operands[..3].iter().map(|&operand| self.value(operand)).collect();
-        // Runtimes disagree on `is_causal` with a cache, and do not broadcast a mask over the queries.
-        inputs.extend(self.addend(settings, operands).map(|addend| self.expand(&addend, &self.square(operands))));
-        self.e.with("Attention", &inputs.iter().collect::<Vec<_>>(), [Attribute::float("scale", settings.scale.0)])
-    }
-
-    fn probabilities(&mut self, settings: &Attention, operands: &[Id]) -> Name {
-        let (query, key, keys) = (self.value(operands[0]), self.value(operands[1]), &self.ty(operands[1]).shape);
-        let key = self.e.transpose(&key, &[0, 1, 3, 2]);
-        let queries = &self.ty(operands[0]).shape;
-        let grouped = self.group(&query, queries, keys[1]);
-        let mut scores = self.e.op("MatMul", &[&grouped, &key]);
-        if settings.scale != 1.0 {
-            scores = self.e.by("Mul", &scores, settings.scale.0);
+impl<'a> AttentionOp<'a> {
+    pub fn new(settings: &'a Attention, operands: &'a [Name], shapes: &[&[Dim]]) -> Self {
+        let (query_shape, value_shape) = (shapes[0], shapes[2]);
+        Self {
+            settings,
+            query: &operands[0],
+            key: &operands[1],
+            value: &operands[2],
+            key_mask: settings.mask(operands),
+            bias: settings.bias(operands),
+            rows: query_shape[0],
+            heads: query_shape[1],
+            kv_heads: value_shape[1],
+            queries: query_shape[2],
+            keys: value_shape[2],
+            head_size: query_shape[3],
+            value_size: value_shape[3],
         }
-        scores = self.ungroup(&scores, &[queries[0], queries[1], queries[2], keys[2]], keys[1]);
-        if let Some(addend) = self.addend(settings, operands) {
-            scores = self.e.op("Add", &[&scores, &addend]);
-        }
-        self.e.with("Softmax", &[&scores], [Attribute::int("axis", 3)])
     }
 
-    fn grouped_product(&mut self, a: &Name, shape: &[Dim], b: &Name, groups: Dim, columns: Dim) -> Name {
-        let a = self.group(a, shape, groups);
-        let product = self.e.op("MatMul", &[&a, b]);
-        self.ungroup(&product, &[shape[0], shape[1], shape[2], columns], groups)
+    fn shape_by_head(&self, width: Dim) -> Vec<Dim> {
+        vec![self.rows, self.heads, self.queries, width]
     }
 
     /// Heads that share their keys are stacked as further queries, so that keys and values are never repeated.
-    fn group(&mut self, x: &Name, shape: &[Dim], groups: Dim) -> Name {
-        self.reshape(x, shape, &stacked(shape, groups))
+    fn shape_by_kv_head(&self, width: Dim) -> Result<Vec<Dim>> {
+        let heads_per_kv_head = self.heads.floor_div(fixed(self.kv_heads)?);
+        Ok(vec![self.rows, self.kv_heads, self.queries * heads_per_kv_head, width])
     }
 
-    fn ungroup(&mut self, x: &Name, shape: &[Dim], groups: Dim) -> Name {
-        self.reshape(x, &stacked(shape, groups), shape)
-    }
-
-    /// `[1, 1, queries, keys]`
-    fn square(&self, operands: &[Id]) -> Vec<Dim> {
-        shape![1, 1, self.ty(operands[0]).shape[2], self.ty(operands[1]).shape[2]]
-    }
-
-    /// The bias and the mask, as one term for the scores.
-    fn addend(&mut self, settings: &Attention, operands: &[Id]) -> Option<Name> {
-        let mask = self.visible(settings, operands).map(|visible| {
-            let (seen, hidden) = (self.e.float(0.0), self.e.float(HIDDEN));
-            let mask = self.e.op("Where", &[&visible, &seen, &hidden]);
-            // Spread over the queries once, it is added to each layer's scores in long runs.
-            self.expand(&mask, &self.square(operands))
-        });
-        let bias = settings.extras(operands).1.map(|&bias| self.value(bias));
-        bias.into_iter().chain(mask).reduce(|bias, mask| self.e.op("Add", &[&bias, &mask]))
-    }
-
-    /// `[rows or 1, 1, queries or 1, keys]`, unless every query sees every key.
-    fn visible(&mut self, settings: &Attention, operands: &[Id]) -> Option<Name> {
-        let (queries, keys) = (self.ty(operands[0]).shape[2], self.ty(operands[1]).shape[2]);
-        let mut conditions = Vec::new();
-        if let Some(&mask) = settings.extras(operands).0 {
-            let mask = self.value(mask);
-            let mut real = self.e.unsqueeze(&mask, &[1, 2]);
-            if settings.sees_self {
-                let itself = self.within(queries, keys, 0);
-                real = self.e.op("Or", &[&real, &itself]);
-            }
-            conditions.push(real);
-        }
-        if settings.causal {
-            let (ahead, one) = (self.ahead(queries, keys), self.e.int(1));
-            conditions.push(self.e.op("Less", &[&ahead, &one]));
-        }
-        conditions.extend(settings.window.map(|window| self.within(queries, keys, window)));
-        conditions.into_iter().reduce(|a, b| self.e.op("And", &[&a, &b]))
-    }
-
-    /// `[1, 1, queries, keys]`: how far each key stands after each query.
-    fn ahead(&mut self, queries: Dim, keys: Dim) -> Name {
-        let (first, end, one) = (self.scalar(keys - queries), self.scalar(keys), self.e.int(1));
-        let (of_queries, of_keys) = (self.e.op("Range", &[&first, &end, &one]), self.range(keys));
-        let of_queries = self.e.unsqueeze(&of_queries, &[0, 1, 3]);
-        self.e.op("Sub", &[&of_keys, &of_queries])
-    }
-
-    fn within(&mut self, queries: Dim, keys: Dim, distance: usize) -> Name {
-        let (ahead, beyond) = (self.ahead(queries, keys), self.e.int(distance as i64 + 1));
-        let gap = self.e.op("Abs", &[&ahead]);
-        self.e.op("Less", &[&gap, &beyond])
-    }
-
-    /// Zeros for the queries that have no key to see.
-    fn blank_blind(&mut self, x: &Name, settings: &Attention, operands: &[Id]) -> Name {
-        let may_be_blind = settings.masked && !settings.sees_self;
-        let Some(visible) = self.visible(settings, operands).filter(|_| may_be_blind) else { return x.clone() };
-        let sighted = self.any(&visible);
-        self.e.op("Mul", &[x, &sighted])
+    fn mask_shape(&self) -> Vec<Dim> {
+        shape![1, 1, self.queries, self.keys]
     }
 }
 
-fn stacked(shape: &[Dim], groups: Dim) -> Vec<Dim> {
-    let per_group = shape[1].constant().zip(groups.constant()).map_or(1, |(heads, groups)| heads / groups.max(1));
-    shape![shape[0], groups, shape[2] * per_group, shape[3]]
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
+        let output = if self.onnx.opset >= 23 {
+            self.native_attention(op)?
+        } else {
+            let probabilities = self.probabilities(op)?;
+            let grouped = self.group_heads(op, &probabilities, op.keys)?;
+            let output = self.onnx.op("MatMul", &[&grouped, op.value]);
+            self.ungroup_heads(op, &output, op.value_size)?
+        };
+        self.zero_fully_masked_queries(op, output)
+    }
+
+    pub(super) fn attention_weights(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
+        let probabilities = self.probabilities(op)?;
+        self.zero_fully_masked_queries(op, probabilities)
+    }
+
+    fn native_attention(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
+        // Runtimes disagree on `is_causal` with a cache, and do not broadcast a mask over the queries.
+        let mask = match self.additive_mask(op)? {
+            Some(mask) => Some(self.expand(&mask, &op.mask_shape())?),
+            None => None,
+        };
+        let inputs: Vec<_> = [op.query, op.key, op.value].into_iter().chain(&mask).collect();
+        Ok(self.onnx.op_with("Attention", &inputs, [Attribute::float("scale", op.settings.scale.0)]))
+    }
+
+    fn probabilities(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
+        let key = self.onnx.transpose(op.key, &[0, 1, 3, 2]);
+        let query = self.group_heads(op, op.query, op.head_size)?;
+        let mut scores = self.onnx.op("MatMul", &[&query, &key]);
+        if op.settings.scale != 1.0 {
+            scores = self.onnx.op_with_number("Mul", &scores, op.settings.scale.0);
+        }
+        scores = self.ungroup_heads(op, &scores, op.keys)?;
+        if let Some(mask) = self.additive_mask(op)? {
+            scores = self.onnx.op("Add", &[&scores, &mask]);
+        }
+        Ok(self.onnx.op_with("Softmax", &[&scores], [Attribute::int("axis", 3)]))
+    }
+
+    fn group_heads(&mut self, op: &AttentionOp<'_>, x: &Name, width: Dim) -> Result<Name> {
+        self.reshape(x, &op.shape_by_head(width), &op.shape_by_kv_head(width)?)
+    }
+
+    fn ungroup_heads(&mut self, op: &AttentionOp<'_>, x: &Name, width: Dim) -> Result<Name> {
+        self.reshape(x, &op.shape_by_kv_head(width)?, &op.shape_by_head(width))
+    }
+
+    /// The bias and the mask, as one term for the scores.
+    fn additive_mask(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
+        let Some(is_visible) = self.boolean_mask(op)? else { return Ok(op.bias.cloned()) };
+        let (zero, masked_score) = (self.onnx.float(0.0), self.onnx.float(MASKED_SCORE));
+        let mask = self.onnx.op("Where", &[&is_visible, &zero, &masked_score]);
+        // Spread over the queries once, it is added to each layer's scores in long runs.
+        let mask = self.expand(&mask, &op.mask_shape())?;
+        Ok(Some(self.onnx.accumulate("Add", op.bias.cloned(), mask)))
+    }
+
+    /// `[rows or 1, 1, queries or 1, keys]`, true where a query sees a key. Nothing if every query sees every key.
+    fn boolean_mask(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
+        let mut conditions = Vec::new();
+        if let Some(key_mask) = op.key_mask {
+            let mut is_unmasked = self.onnx.unsqueeze(key_mask, &[1, 2]);
+            if op.settings.sees_self {
+                let is_own_position = self.is_within(op, 0)?;
+                is_unmasked = self.onnx.op("Or", &[&is_unmasked, &is_own_position]);
+            }
+            conditions.push(is_unmasked);
+        }
+        if op.settings.causal {
+            let (relative_positions, one) = (self.relative_positions(op)?, self.onnx.int(1));
+            conditions.push(self.onnx.op("Less", &[&relative_positions, &one]));
+        }
+        if let Some(window) = op.settings.window {
+            conditions.push(self.is_within(op, window)?);
+        }
+        Ok(conditions.into_iter().reduce(|a, b| self.onnx.op("And", &[&a, &b])))
+    }
+
+    /// `[1, 1, queries, keys]`: how far each key stands after each query.
+    fn relative_positions(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
+        let (first_query, end, one) = (self.scalar(op.keys - op.queries)?, self.scalar(op.keys)?, self.onnx.int(1));
+        let query_positions = self.onnx.op("Range", &[&first_query, &end, &one]);
+        let key_positions = self.range(op.keys)?;
+        let query_positions = self.onnx.unsqueeze(&query_positions, &[0, 1, 3]);
+        Ok(self.onnx.op("Sub", &[&key_positions, &query_positions]))
+    }
+
+    fn is_within(&mut self, op: &AttentionOp<'_>, max_distance: usize) -> Result<Name> {
+        let (relative_positions, too_far) = (self.relative_positions(op)?, self.scalar(Dim::from(max_distance) + 1)?);
+        let distances = self.onnx.op("Abs", &[&relative_positions]);
+        Ok(self.onnx.op("Less", &[&distances, &too_far]))
+    }
+
+    /// A softmax over nothing but masked keys is uniform, and the op gives zeros there.
+    fn zero_fully_masked_queries(&mut self, op: &AttentionOp<'_>, x: Name) -> Result<Name> {
+        let may_see_no_key = op.settings.masked && !op.settings.sees_self;
+        if may_see_no_key && let Some(is_visible) = self.boolean_mask(op)? {
+            let is_visible = self.onnx.cast(&is_visible, Element::Float32);
+            let sees_a_key = self.onnx.reduce(Reduce::Max, &is_visible, -1);
+            return Ok(self.onnx.op("Mul", &[&x, &sees_a_key]));
+        }
+        Ok(x)
+    }
 }

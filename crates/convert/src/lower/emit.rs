@@ -8,45 +8,47 @@ use lockstep_onnx::proto::{Attribute, Node, Tensor};
 use lockstep_onnx::{Element, Signature};
 use prost::Message;
 
-use crate::payload::Payload;
+use crate::payload::{Payload, WeightInitializer};
 
 /// The name of a value.
 pub type Name = Rc<str>;
 
 /// What the graphs of one file share.
+#[derive(Default)]
 pub struct Initializers {
     pub constants: Vec<Tensor>,
-    pub payloads: Vec<Payload>,
+    pub weights: Vec<WeightInitializer>,
+    /// By each constant's encoding without its name.
     constant_names: HashMap<Vec<u8>, Name>,
-    /// By a payload without its name, its place in `payloads`.
-    payload_places: HashMap<Payload, usize>,
+    /// Each payload's index in `weights`.
+    weight_indices: HashMap<Payload, usize>,
     signature: HashSet<String>,
-    /// The names of the signature, the modules and the payloads.
+    /// The names of the signature, the modules and the weights.
     taken: HashSet<String>,
 }
 
 impl Initializers {
-    pub fn new(graphs: &[Graph], signature: &Signature) -> Self {
+    pub fn new<'a>(graphs: impl Iterator<Item = &'a Graph>, signature: &Signature) -> Self {
         let signature: HashSet<_> =
             signature.inputs.iter().chain(&signature.outputs).map(|value| value.name.clone()).collect();
-        let modules = graphs.iter().flat_map(Graph::modules).map(|(module, _)| module.to_owned());
+        let modules = graphs.flat_map(Graph::modules).map(|(module, _)| module.to_owned());
         let taken = modules.chain(signature.clone()).collect();
-        let (constants, payloads, constant_names, payload_places) = Default::default();
-        Self { constants, payloads, constant_names, payload_places, signature, taken }
+        Self { signature, taken, ..Self::default() }
     }
 
-    /// Stores a payload once, under the name of its source if that is free.
-    pub fn payload(&mut self, unnamed: Payload) -> &Payload {
-        let place = *self.payload_places.entry(unnamed).or_insert_with_key(|unnamed| {
-            let part = unnamed.part.map(|(_, start)| format!(".from_{start}")).unwrap_or_default();
-            let mut name = format!("{}{part}{}", unnamed.sources.join("+"), if unnamed.transposed { ".T" } else { "" });
-            while !self.taken.insert(name.clone()) {
-                name.push('_');
-            }
-            self.payloads.push(Payload { name, ..unnamed.clone() });
-            self.payloads.len() - 1
-        });
-        &self.payloads[place]
+    /// Stores a payload once, under its preferred name if that is free.
+    pub fn weight(&mut self, payload: Payload) -> &WeightInitializer {
+        if let Some(&index) = self.weight_indices.get(&payload) {
+            return &self.weights[index];
+        }
+        let mut name = payload.preferred_name();
+        while !self.taken.insert(name.clone()) {
+            name.push('_');
+        }
+        let index = self.weights.len();
+        self.weight_indices.insert(payload.clone(), index);
+        self.weights.push(WeightInitializer { name, payload });
+        &self.weights[index]
     }
 }
 
@@ -57,6 +59,7 @@ pub struct Emitter<'a> {
     prefix: &'a str,
     scope: String,
     nodes: Vec<Node>,
+    /// By each node's encoding without its names, its outputs.
     emitted: HashMap<Vec<u8>, Vec<Name>>,
 }
 
@@ -71,14 +74,14 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn op(&mut self, operator: &str, inputs: &[&Name]) -> Name {
-        self.with(operator, inputs, [])
+        self.op_with(operator, inputs, [])
     }
 
-    pub fn with(&mut self, operator: &str, inputs: &[&Name], attributes: impl Into<Vec<Attribute>>) -> Name {
-        self.several(operator, inputs, attributes.into(), 1).swap_remove(0)
+    pub fn op_with(&mut self, operator: &str, inputs: &[&Name], attributes: impl Into<Vec<Attribute>>) -> Name {
+        self.op_with_outputs(operator, inputs, attributes.into(), 1).swap_remove(0)
     }
 
-    pub fn several(
+    pub fn op_with_outputs(
         &mut self,
         operator: &str,
         inputs: &[&Name],
@@ -87,14 +90,16 @@ impl<'a> Emitter<'a> {
     ) -> Vec<Name> {
         let input = inputs.iter().map(|name| name.to_string()).collect();
         let mut node = Node { op_type: operator.into(), input, attribute, ..Node::default() };
-        let emitted = self.emitted.entry(node.encode_to_vec()).or_insert_with(|| {
-            node.name = format!("/{}{}{operator}_{}", self.prefix, self.scope, self.nodes.len());
-            node.output = (0..outputs).map(|at| format!("{}:{at}", node.name)).collect();
-            let names = node.output.iter().map(|name| name.as_str().into()).collect();
-            self.nodes.push(node);
-            names
-        });
-        emitted.clone()
+        let unnamed = node.encode_to_vec();
+        if let Some(names) = self.emitted.get(&unnamed) {
+            return names.clone();
+        }
+        node.name = format!("/{}{}{operator}_{}", self.prefix, self.scope, self.nodes.len());
+        node.output = (0..outputs).map(|index| format!("{}:{index}", node.name)).collect();
+        let names: Vec<Name> = node.output.iter().map(|name| name.as_str().into()).collect();
+        self.emitted.insert(unnamed, names.clone());
+        self.nodes.push(node);
+        names
     }
 
     /// The nodes, in which each of `outputs` and `modules` has got its name.
@@ -121,7 +126,9 @@ impl<'a> Emitter<'a> {
             }
         }
         for value in self.nodes.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output)) {
-            names.get(value).into_iter().for_each(|name| value.clone_from(name));
+            if let Some(name) = names.get(value) {
+                value.clone_from(name);
+            }
         }
         self.nodes
     }
@@ -130,13 +137,14 @@ impl<'a> Emitter<'a> {
         let dims = shape.iter().map(|&length| length as i64).collect();
         let tensor =
             Tensor { data_type: element as i32, dims, raw_data: Some(bytes.to_vec().into()), ..Tensor::default() };
-        let Initializers { constants, constant_names, .. } = &mut *self.shared;
-        let name = constant_names.entry(tensor.encode_to_vec()).or_insert_with(|| {
-            let name = format!("/constant_{}", constants.len());
-            constants.push(Tensor { name: name.clone(), ..tensor });
-            name.into()
-        });
-        name.clone()
+        let unnamed = tensor.encode_to_vec();
+        if let Some(name) = self.shared.constant_names.get(&unnamed) {
+            return name.clone();
+        }
+        let name = Name::from(format!("/constant_{}", self.shared.constants.len()));
+        self.shared.constant_names.insert(unnamed, name.clone());
+        self.shared.constants.push(Tensor { name: name.to_string(), ..tensor });
+        name
     }
 
     pub fn floats(&mut self, values: &[f32], shape: &[usize]) -> Name {
@@ -147,30 +155,38 @@ impl<'a> Emitter<'a> {
         self.floats(&[value as f32], &[])
     }
 
-    pub fn ints_in(&mut self, values: &[i64], shape: &[usize]) -> Name {
+    pub fn int_tensor(&mut self, values: &[i64], shape: &[usize]) -> Name {
         self.constant(Element::Int64, bytemuck::cast_slice(values), shape)
     }
 
     pub fn ints(&mut self, values: &[i64]) -> Name {
-        self.ints_in(values, &[values.len()])
+        self.int_tensor(values, &[values.len()])
     }
 
     pub fn int(&mut self, value: i64) -> Name {
-        self.ints_in(&[value], &[])
+        self.int_tensor(&[value], &[])
     }
 
-    /// `x`, then an operator, then a number.
-    pub fn by(&mut self, operator: &str, x: &Name, number: f64) -> Name {
+    /// A binary operator on what there is `so_far` and `next`, or `next` alone if there is nothing yet.
+    pub fn accumulate(&mut self, operator: &str, so_far: Option<Name>, next: Name) -> Name {
+        match so_far {
+            Some(so_far) => self.op(operator, &[&so_far, &next]),
+            None => next,
+        }
+    }
+
+    /// An operator on `x` and a constant.
+    pub fn op_with_number(&mut self, operator: &str, x: &Name, number: f64) -> Name {
         let number = self.float(number);
         self.op(operator, &[x, &number])
     }
 
     pub fn cast(&mut self, x: &Name, to: Element) -> Name {
-        self.with("Cast", &[x], [Attribute::int("to", to as i64)])
+        self.op_with("Cast", &[x], [Attribute::int("to", to as i64)])
     }
 
     pub fn transpose(&mut self, x: &Name, axes: &[usize]) -> Name {
-        self.with(
+        self.op_with(
             "Transpose",
             &[x],
             [Attribute::ints("perm", &axes.iter().map(|&axis| axis as i64).collect::<Vec<_>>())],
@@ -178,26 +194,30 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn unsqueeze(&mut self, x: &Name, axes: &[i64]) -> Name {
-        if axes.is_empty() { x.clone() } else { self.along("Unsqueeze", x, axes, 13) }
+        if axes.is_empty() { x.clone() } else { self.op_on_axes("Unsqueeze", x, axes, 13) }
     }
 
     pub fn squeeze(&mut self, x: &Name, axes: &[i64]) -> Name {
-        self.along("Squeeze", x, axes, 13)
+        self.op_on_axes("Squeeze", x, axes, 13)
     }
 
     /// The axis stays.
     pub fn reduce(&mut self, kind: Reduce, x: &Name, axis: i64) -> Name {
         match kind {
-            Reduce::Sum => self.along("ReduceSum", x, &[axis], 13),
-            Reduce::Max => self.along("ReduceMax", x, &[axis], 18),
-            Reduce::Mean => self.along("ReduceMean", x, &[axis], 18),
+            Reduce::Sum => self.op_on_axes("ReduceSum", x, &[axis], 13),
+            Reduce::Max => self.op_on_axes("ReduceMax", x, &[axis], 18),
+            Reduce::Mean => self.op_on_axes("ReduceMean", x, &[axis], 18),
         }
     }
 
+    pub fn reduce_min(&mut self, x: &Name, axis: i64) -> Name {
+        self.op_on_axes("ReduceMin", x, &[axis], 18)
+    }
+
     /// An operator whose axes are an attribute before the opset `input_from`, and an input from then on.
-    pub fn along(&mut self, operator: &str, x: &Name, axes: &[i64], input_from: i64) -> Name {
+    fn op_on_axes(&mut self, operator: &str, x: &Name, axes: &[i64], input_from: i64) -> Name {
         if self.opset < input_from {
-            return self.with(operator, &[x], [Attribute::ints("axes", axes)]);
+            return self.op_with(operator, &[x], [Attribute::ints("axes", axes)]);
         }
         let axes = self.ints(axes);
         self.op(operator, &[x, &axes])
@@ -206,9 +226,9 @@ impl<'a> Emitter<'a> {
     pub fn split(&mut self, x: &Name, axis: usize, lengths: &[i64]) -> Vec<Name> {
         let axis = Attribute::int("axis", axis as i64);
         if self.opset < 13 {
-            return self.several("Split", &[x], vec![axis, Attribute::ints("split", lengths)], lengths.len());
+            return self.op_with_outputs("Split", &[x], vec![axis, Attribute::ints("split", lengths)], lengths.len());
         }
         let input = self.ints(lengths);
-        self.several("Split", &[x, &input], vec![axis], lengths.len())
+        self.op_with_outputs("Split", &[x, &input], vec![axis], lengths.len())
     }
 }

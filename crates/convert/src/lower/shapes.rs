@@ -1,99 +1,142 @@
 //! Dimensions as values at run time, and the ops that take them.
 
-use lockstep_graph::{Dim, Id, Op};
+use std::ops::Range;
+
+use lockstep_error::Result;
+use lockstep_graph::{Dim, Factor, Id, Op};
 use lockstep_onnx::proto::Attribute;
 
-use super::{Lowering, Name};
+use super::{AxisOfValue, Lowering, Name};
+use crate::unwritable;
+
+/// In the shape that `Reshape` takes: the length of the same axis of its input.
+const COPY_AXIS: i64 = 0;
+/// The length that the other axes leave.
+const INFER_AXIS: i64 = -1;
 
 impl Lowering<'_> {
     /// A vector of one element.
-    fn length(&mut self, dim: Dim) -> Name {
-        let mut sum: Option<Name> = None;
-        for (factor, symbols) in dim.terms() {
-            let mut product = (factor != 1 || symbols.is_empty()).then(|| self.e.ints(&[factor]));
-            for symbol in symbols {
-                // A symbol that nothing defines gives a name that no runtime accepts.
-                let (value, axis) =
-                    self.symbols.get(&symbol).cloned().unwrap_or_else(|| (symbol.to_string().into(), 0));
-                let (shape, axis) = (self.e.op("Shape", &[&value]), self.e.ints(&[axis as i64]));
-                let length = self.e.op("Gather", &[&shape, &axis]);
-                product = Some(product.map_or(length.clone(), |product| self.e.op("Mul", &[&product, &length])));
+    fn length(&mut self, dim: Dim) -> Result<Name> {
+        let mut sum = None;
+        for term in dim.terms().ok_or_else(|| unwritable("a length is undefined"))? {
+            let (mut product, factors) = match (term.coefficient, &term.factors[..]) {
+                (1, [first, others @ ..]) => (self.factor(*first)?, others),
+                (coefficient, all) => (self.onnx.ints(&[coefficient]), all),
+            };
+            for &factor in factors {
+                let factor = self.factor(factor)?;
+                product = self.onnx.op("Mul", &[&product, &factor]);
             }
-            sum = sum.into_iter().chain(product).reduce(|sum, product| self.e.op("Add", &[&sum, &product]));
+            sum = Some(self.onnx.accumulate("Add", sum, product));
         }
-        sum.unwrap_or_else(|| self.e.ints(&[0]))
+        Ok(sum.unwrap_or_else(|| self.onnx.ints(&[0])))
     }
 
-    pub(super) fn scalar(&mut self, dim: Dim) -> Name {
+    fn factor(&mut self, factor: Factor) -> Result<Name> {
+        match factor {
+            Factor::Symbol(symbol) => {
+                let AxisOfValue { value, axis } =
+                    self.symbols.get(&symbol).ok_or_else(|| unwritable(format!("no input gives {symbol}")))?;
+                let (shape, axis) = (self.onnx.op("Shape", &[value]), self.onnx.ints(&[*axis as i64]));
+                Ok(self.onnx.op("Gather", &[&shape, &axis]))
+            }
+            // `Div` rounds towards zero, which is down, since a quotient's dividend is never negative.
+            Factor::Quotient { dividend, divisor } => {
+                let (dividend, divisor) = (self.length(dividend)?, self.onnx.ints(&[divisor]));
+                Ok(self.onnx.op("Div", &[&dividend, &divisor]))
+            }
+        }
+    }
+
+    pub(super) fn scalar(&mut self, dim: Dim) -> Result<Name> {
         if let Some(value) = dim.constant() {
-            return self.e.int(value);
+            return Ok(self.onnx.int(value));
         }
-        let length = self.length(dim);
-        self.e.squeeze(&length, &[0])
+        let length = self.length(dim)?;
+        Ok(self.onnx.squeeze(&length, &[0]))
     }
 
-    fn vector(&mut self, dims: &[Dim]) -> Name {
+    fn vector(&mut self, dims: &[Dim]) -> Result<Name> {
         if let Some(values) = dims.iter().map(|dim| dim.constant()).collect::<Option<Vec<_>>>() {
-            return self.e.ints(&values);
+            return Ok(self.onnx.ints(&values));
         }
-        let lengths: Vec<_> = dims.iter().map(|&dim| self.length(dim)).collect();
-        self.e.with("Concat", &lengths.iter().collect::<Vec<_>>(), [Attribute::int("axis", 0)])
+        let lengths = dims.iter().map(|&dim| self.length(dim)).collect::<Result<Vec<_>>>()?;
+        Ok(self.onnx.op_with("Concat", &Vec::from_iter(&lengths), [Attribute::int("axis", 0)]))
     }
 
-    pub(super) fn range(&mut self, length: Dim) -> Name {
-        let (zero, length, one) = (self.e.int(0), self.scalar(length), self.e.int(1));
-        self.e.op("Range", &[&zero, &length, &one])
+    pub(super) fn range(&mut self, length: Dim) -> Result<Name> {
+        let (zero, length, one) = (self.onnx.int(0), self.scalar(length)?, self.onnx.int(1));
+        Ok(self.onnx.op("Range", &[&zero, &length, &one]))
     }
 
-    pub(super) fn expand(&mut self, x: &Name, shape: &[Dim]) -> Name {
-        let shape = self.vector(shape);
-        self.e.op("Expand", &[x, &shape])
+    pub(super) fn expand(&mut self, x: &Name, shape: &[Dim]) -> Result<Name> {
+        let shape = self.vector(shape)?;
+        Ok(self.onnx.op("Expand", &[x, &shape]))
     }
 
-    pub(super) fn reshape(&mut self, x: &Name, from: &[Dim], to: &[Dim]) -> Name {
+    pub(super) fn reshape(&mut self, x: &Name, from: &[Dim], to: &[Dim]) -> Result<Name> {
         if from == to {
-            return x.clone();
+            return Ok(x.clone());
         }
         if let Some(axis) = added_axis(from, to) {
-            return self.e.unsqueeze(x, &[axis]);
+            return Ok(self.onnx.unsqueeze(x, &[axis]));
         }
         if let Some(axis) = added_axis(to, from) {
-            return self.e.squeeze(x, &[axis]);
+            return Ok(self.onnx.squeeze(x, &[axis]));
         }
-        // 0 copies an axis and -1 infers one, which spares most shapes any work at run time.
-        let is_copied = |axis: usize| to[axis].constant().is_none() && from.get(axis) == Some(&to[axis]);
-        let mut dims: Vec<Dim> = (0..to.len()).map(|axis| if is_copied(axis) { 0.into() } else { to[axis] }).collect();
-        if let [only] = (0..to.len()).filter(|&axis| dims[axis].constant().is_none()).collect::<Vec<_>>()[..] {
-            dims[only] = (-1).into();
+        // Copying and inferring axes spares most shapes any work at run time.
+        let (mut dims, mut computed_axes) = (to.to_vec(), Vec::new());
+        for axis in (0..to.len()).filter(|&axis| to[axis].constant().is_none()) {
+            if from.get(axis) == Some(&to[axis]) {
+                dims[axis] = COPY_AXIS.into();
+            } else {
+                computed_axes.push(axis);
+            }
         }
-        let shape = self.vector(&dims);
-        self.e.op("Reshape", &[x, &shape])
+        if let [only] = computed_axes[..] {
+            dims[only] = INFER_AXIS.into();
+        }
+        let shape = self.vector(&dims)?;
+        Ok(self.onnx.op("Reshape", &[x, &shape]))
     }
 
-    pub(super) fn narrow(&mut self, id: Id, axis: usize, start: Dim, length: Dim) -> Name {
-        let whole = self.graph.nodes[id].operands[0];
-        let x = self.value(whole);
-        if let Some(parts) = self.parts(whole, axis)
-            && let Some(at) =
-                parts.iter().position(|part| (Some(part.0), Some(part.1)) == (start.constant(), length.constant()))
+    pub(super) fn narrow(&mut self, whole: Id, axis: usize, start: Dim, length: Dim) -> Result<Name> {
+        let x = self.value(whole)?;
+        if let Some(own) = fixed_range(start, length)
+            && let Some(slices) = self.slices_that_tile(whole, axis)
+            && let Some(index) = slices.iter().position(|slice| *slice == own)
         {
-            return self.e.split(&x, axis, &parts.iter().map(|part| part.1).collect::<Vec<_>>()).swap_remove(at);
+            let lengths: Vec<_> = slices.iter().map(|slice| slice.end - slice.start).collect();
+            return Ok(self.onnx.split(&x, axis, &lengths).swap_remove(index));
         }
-        let (from, to, axes) = (self.length(start), self.length(start + length), self.e.ints(&[axis as i64]));
-        self.e.op("Slice", &[&x, &from, &to, &axes])
+        let (start, end, axes) = (self.length(start)?, self.length(start + length)?, self.onnx.ints(&[axis as i64]));
+        Ok(self.onnx.op("Slice", &[&x, &start, &end, &axes]))
     }
 
-    /// The start and length of each piece that is taken of `whole`, if they tile its axis, so that one node gives all.
-    fn parts(&self, whole: Id, along: usize) -> Option<Vec<(i64, i64)>> {
-        let part = |&user: &Id| match self.graph.nodes[user].op {
-            Op::Narrow { axis, start, length } if axis == along => Some((start.constant()?, length.constant()?)),
-            _ => None,
-        };
-        let mut parts: Vec<_> = self.users[whole].iter().filter_map(part).collect();
-        parts.sort_unstable();
-        let end = parts.iter().try_fold(0, |end, &(start, length)| (start == end).then_some(end + length));
-        (end? == self.ty(whole).shape[along].constant()?).then_some(parts)
+    /// The slices that are taken of `whole`, if they cover its axis once, so that one `Split` gives them all.
+    fn slices_that_tile(&self, whole: Id, along: usize) -> Option<Vec<Range<i64>>> {
+        let mut slices = Vec::new();
+        for &user in &self.users[whole] {
+            if let Op::Narrow { axis, start, length } = self.graph.nodes[user].op
+                && axis == along
+            {
+                slices.extend(fixed_range(start, length));
+            }
+        }
+        slices.sort_unstable_by_key(|slice| (slice.start, slice.end));
+        let mut covered = 0;
+        for slice in &slices {
+            if slice.start != covered {
+                return None;
+            }
+            covered = slice.end;
+        }
+        (self.ty(whole).shape[along] == covered.into()).then_some(slices)
     }
+}
+
+fn fixed_range(start: Dim, length: Dim) -> Option<Range<i64>> {
+    Some(start.constant()?..(start + length).constant()?)
 }
 
 /// The axis of length one that `longer` has beyond `shorter`.

@@ -5,89 +5,92 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use lockstep_graph::{Builder, Graph, Id, Layout, Op, Tensor};
+use lockstep_graph::{Builder, Graph, Id, Layout, Node, Op, Tensor};
 
-use super::{is_own_weight, named, redo};
+use super::is_unshared_weight;
+use super::rewrite::{Copies, Rewritten, copy_graph};
 
 /// Floats in 4 KiB.
-const CROWDED: usize = 1024;
+const CROWDED_WIDTH: usize = 1024;
 /// Moves the cut off such a multiple, by one of the blocks that ONNX Runtime multiplies in.
 const SHIFT: usize = 256;
 
 pub fn halve_feed_forwards(graph: &Graph) -> Result<Graph, String> {
-    let (g, users) = (Builder::default(), graph.users());
-    let mut halving = Halving { graph, copies: Vec::new() };
-    for (id, node) in graph.nodes.iter().enumerate() {
-        let copy = match (&node.op, crowded_width(graph, &users, id)) {
-            (Op::Linear(layout), Some(width)) => {
-                let cut = width / 2 + if (width / 2).is_multiple_of(CROWDED) { SHIFT } else { 0 };
-                let bias = node.operands.get(2).map(|&bias| halving.copies[bias]);
-                let [first, second] = [(0..cut, None), (cut..width, bias)].map(|(part, bias)| {
-                    let weight = narrow(halving.copies[node.operands[1]], 1 - outputs_axis(*layout), &part);
-                    halving.channels(node.operands[0], &part).linear(*layout, weight, bias)
-                });
-                first + second
-            }
-            _ => redo(&g, node, |&operand| halving.copies[operand]),
-        };
-        halving.copies.push(named(copy, node));
-    }
-    graph.outputs.iter().for_each(|(name, id)| g.output(name, halving.copies[*id]));
-    g.finish()
+    let (builder, users) = (Builder::default(), graph.users());
+    let copies = copy_graph(graph, &builder, |copies, id| {
+        let node = &graph.nodes[id];
+        match (&node.op, crowded_width(graph, &users, id)) {
+            (Op::Linear(layout), Some(width)) => Rewritten::To(sum_of_halves(copies, node, *layout, width)),
+            _ => Rewritten::Unchanged,
+        }
+    });
+    copies.finish()
 }
 
-/// The inner width of the block that ends at `end`, if it is crowded and nothing else reads what is inside the block.
-fn crowded_width(graph: &Graph, users: &[Vec<Id>], end: Id) -> Option<usize> {
-    let width_of = |id: Id| graph.nodes[id].ty.shape.last().map_or(Some(1), |width| width.constant());
-    let is_own_layer = |id: Id| {
-        matches!(graph.nodes[id].op, Op::Linear(_)) && is_own_weight(graph, users, graph.nodes[id].operands[1])
+/// The inner width of the block that ends at `down`, if it is crowded and nothing else reads what is inside the block.
+fn crowded_width(graph: &Graph, users: &[Vec<Id>], down: Id) -> Option<usize> {
+    let width_of = |id: Id| graph.nodes[id].ty.shape.last()?.fixed();
+    let is_unshared_linear = |id: Id| {
+        matches!(graph.nodes[id].op, Op::Linear(_)) && is_unshared_weight(graph, users, graph.nodes[id].operands[1])
     };
-    let inner = *graph.nodes[end].operands.first().filter(|_| is_own_layer(end))?;
-    let width = Some(width_of(inner)? as usize).filter(|width| width.is_multiple_of(CROWDED))?;
-    if width_of(end)? as usize >= width {
+    if !is_unshared_linear(down) {
+        return None;
+    }
+    let activation = graph.nodes[down].operands[0];
+    let width = width_of(activation)?;
+    if !width.is_multiple_of(CROWDED_WIDTH) || width_of(down)? >= width {
         return None;
     }
 
-    let (mut inside, mut open) = (BTreeSet::new(), vec![inner]);
-    while let Some(id) = open.pop() {
-        match graph.nodes[id].op {
-            _ if width_of(id)? == 1 => continue,
-            Op::Unary(_) | Op::Binary(_) => open.extend(&graph.nodes[id].operands),
-            _ if is_own_layer(id) => {}
+    // From the activation back to the up projections, there may be only elementwise ops.
+    let (mut inside, mut pending) = (BTreeSet::new(), vec![activation]);
+    while let Some(id) = pending.pop() {
+        let node = &graph.nodes[id];
+        if is_same_for_all_channels(node) {
+            continue;
+        }
+        match node.op {
+            Op::Unary(_) | Op::Binary(_) => pending.extend(&node.operands),
+            _ if is_unshared_linear(id) => {}
             _ => return None,
         }
         inside.insert(id);
     }
-    let is_private = |id: &Id| {
-        users[*id].iter().all(|user| *user == end || inside.contains(user))
-            && graph.outputs.iter().all(|(_, output)| output != id)
+    let is_read_outside = |id: Id| {
+        let is_output = graph.outputs.iter().any(|(_, output)| *output == id);
+        is_output || users[id].iter().any(|user| *user != down && !inside.contains(user))
     };
-    inside.iter().all(is_private).then_some(width)
+    if inside.iter().any(|&id| is_read_outside(id)) { None } else { Some(width) }
 }
 
-struct Halving<'g> {
-    graph: &'g Graph,
-    copies: Vec<Tensor<'g>>,
+/// The output of the down projection, as the sum of what each half of the inner channels gives.
+fn sum_of_halves<'g>(copies: &Copies<'g>, down: &Node, layout: Layout, width: usize) -> Tensor<'g> {
+    let middle = width / 2;
+    let cut = if middle.is_multiple_of(CROWDED_WIDTH) { middle + SHIFT } else { middle };
+    let half = |channels: Range<usize>, bias| {
+        let weight = narrow(copies.of(down.operands[1]), layout.inputs_axis(), &channels);
+        only_channels(copies, down.operands[0], &channels).linear(layout, weight, bias)
+    };
+    let bias = down.operands.get(2).map(|&bias| copies.of(bias));
+    half(0..cut, None) + half(cut..width, bias)
 }
 
-impl<'g> Halving<'g> {
-    /// A part of the last axis of a node inside a block, computed from that part of the weights.
-    fn channels(&self, id: Id, part: &Range<usize>) -> Tensor<'g> {
-        let (node, whole) = (&self.graph.nodes[id], self.copies[id]);
-        match node.op {
-            _ if node.ty.shape.last().is_none_or(|width| width.constant() == Some(1)) => whole,
-            Op::Linear(layout) => {
-                let [x, weight] = [0, 1].map(|at| self.copies[node.operands[at]]);
-                let bias = node.operands.get(2).map(|&bias| narrow(self.copies[bias], 0, part));
-                x.linear(layout, narrow(weight, outputs_axis(layout), part), bias)
-            }
-            _ => redo(whole.builder(), node, |&operand| self.channels(operand, part)),
-        }
+/// A part of the last axis of a node inside a block, computed from that part of the weights.
+fn only_channels<'g>(copies: &Copies<'g>, id: Id, channels: &Range<usize>) -> Tensor<'g> {
+    let node = &copies.original.nodes[id];
+    if is_same_for_all_channels(node) {
+        return copies.of(id);
     }
+    let Op::Linear(layout) = node.op else {
+        return copies.repeat_on(node, |operand| only_channels(copies, operand, channels));
+    };
+    let bias = node.operands.get(2).map(|&bias| narrow(copies.of(bias), 0, channels));
+    let weight = narrow(copies.of(node.operands[1]), layout.outputs_axis(), channels);
+    copies.of(node.operands[0]).linear(layout, weight, bias)
 }
 
-fn outputs_axis(layout: Layout) -> usize {
-    usize::from(layout == Layout::InputsFirst)
+fn is_same_for_all_channels(node: &Node) -> bool {
+    node.ty.shape.last().is_none_or(|width| width.constant() == Some(1))
 }
 
 fn narrow<'g>(x: Tensor<'g>, axis: usize, part: &Range<usize>) -> Tensor<'g> {

@@ -4,45 +4,60 @@ use std::collections::HashMap;
 
 use lockstep_graph::{Builder, Dim, Graph, Id, Layout, Op, Tensor};
 
-use super::{is_own_weight, named, redo};
+use super::is_unshared_weight;
+use super::rewrite::{Copies, Rewritten, copy_graph};
+
+/// Projections can be merged if they have this in common.
+#[derive(PartialEq, Eq, Hash)]
+struct Projection {
+    input: Id,
+    has_bias: bool,
+}
 
 pub fn merge_projections(graph: &Graph) -> Result<Graph, String> {
     let users = graph.users();
-    let key = |id: Id| {
-        let node = &graph.nodes[id];
-        let makes_heads = node.op == Op::Linear(Layout::OutputsFirst)
-            && node.operands[1..].iter().all(|&weight| is_own_weight(graph, &users, weight))
-            && matches!(users[id][..], [user] if matches!(graph.nodes[user].op, Op::SplitHeads(_)));
-        makes_heads.then(|| (node.operands[0], node.operands.len()))
-    };
-    let mut groups = HashMap::<_, Vec<Id>>::new();
-    (0..graph.nodes.len())
-        .filter_map(|id| Some((key(id)?, id)))
-        .for_each(|(key, id)| groups.entry(key).or_default().push(id));
-
-    let (g, mut copies) = (Builder::default(), Vec::<Tensor<'_>>::new());
-    for (id, node) in graph.nodes.iter().enumerate() {
-        let copy = match key(id).and_then(|key| groups.get(&key)) {
-            Some(group) if (2..=3).contains(&group.len()) => {
-                let parts = |at: usize| {
-                    group
-                        .iter()
-                        .map(|&member| g.push(graph.nodes[graph.nodes[member].operands[at]].op.clone(), &[]))
-                        .collect::<Vec<_>>()
-                };
-                let bias = (node.operands.len() == 3).then(|| g.concat(&parts(2), 0));
-                let all = copies[node.operands[0]].linear(Layout::OutputsFirst, g.concat(&parts(1), 0), bias);
-                let before = group.iter().take_while(|&&member| member != id);
-                all.narrow(
-                    2,
-                    before.fold(0.into(), |start: Dim, &member| start + graph.nodes[member].ty.shape[2]),
-                    node.ty.shape[2],
-                )
-            }
-            _ => redo(&g, node, |&operand| copies[operand]),
-        };
-        copies.push(named(copy, node));
+    let mut groups = HashMap::<Projection, Vec<Id>>::new();
+    for id in 0..graph.nodes.len() {
+        if let Some(projection) = projection(graph, &users, id) {
+            groups.entry(projection).or_default().push(id);
+        }
     }
-    graph.outputs.iter().for_each(|(name, id)| g.output(name, copies[*id]));
-    g.finish()
+    // A larger group is every layer's cross-attention, which all read the encoder's output.
+    groups.retain(|_, group| (2..=3).contains(&group.len()));
+
+    let builder = Builder::default();
+    let copies = copy_graph(graph, &builder, |copies, id| {
+        match projection(graph, &users, id).and_then(|projection| groups.get(&projection)) {
+            Some(group) => Rewritten::To(slice_of_merged(copies, group, id)),
+            None => Rewritten::Unchanged,
+        }
+    });
+    copies.finish()
+}
+
+/// Nothing unless the node is a linear layer with weights of its own, whose output is only split into heads.
+fn projection(graph: &Graph, users: &[Vec<Id>], id: Id) -> Option<Projection> {
+    let node = &graph.nodes[id];
+    let (Op::Linear(Layout::OutputsFirst), [input, weights @ ..]) = (&node.op, &node.operands[..]) else { return None };
+    let owns_weights = weights.iter().all(|&weight| is_unshared_weight(graph, users, weight));
+    let makes_heads = matches!(users[id][..], [user] if matches!(graph.nodes[user].op, Op::SplitHeads(_)));
+    (owns_weights && makes_heads).then_some(Projection { input: *input, has_bias: weights.len() == 2 })
+}
+
+/// The builder records the merged product once, although each member of the group asks for it.
+fn slice_of_merged<'g>(copies: &Copies<'g>, group: &[Id], member: Id) -> Tensor<'g> {
+    let nodes = &copies.original.nodes;
+    // Later members' weights have no copies yet.
+    let stacked = |operand: usize| {
+        let weights: Vec<_> = group.iter().map(|&each| copies.repeat(&nodes[nodes[each].operands[operand]])).collect();
+        copies.builder.concat(&weights, 0)
+    };
+    let operands = &nodes[member].operands;
+    let bias = (operands.len() == 3).then(|| stacked(2));
+    let merged = copies.of(operands[0]).linear(Layout::OutputsFirst, stacked(1), bias);
+
+    let width = |id: Id| nodes[id].ty.shape[2];
+    let earlier_members = group.iter().take_while(|&&each| each != member);
+    let start = earlier_members.fold(Dim::from(0), |start, &each| start + width(each));
+    merged.narrow(2, start, width(member))
 }

@@ -1,24 +1,32 @@
-//! `--optimize`: rewrites that keep a graph's signature and its answers at real tokens.
+//! What is done to a graph before it is lowered: the rewrites of `--optimize`, and the plan for its weights.
+//!
+//! A rewrite keeps a graph's signature, and its answers at real tokens.
 
 mod halve;
 mod merge;
 mod pack;
-mod sink;
-mod spots;
+mod pick;
+pub mod quantize;
+mod rewrite;
+mod token_index;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::{Builder, Graph, Id, Node, Op, Tensor};
+use lockstep_graph::{Graph, Id, Node, Op};
+use lockstep_interface::{Ports, Precision};
 
-use crate::Precision;
-
-pub fn optimize(graph: &Graph, precision: Precision) -> Result<Graph> {
-    let optimized = sink::compute_only_picked(graph)
-        .and_then(|graph| merge::merge_projections(&graph))
-        .and_then(|graph| if precision == Precision::Fp32 { halve::halve_feed_forwards(&graph) } else { Ok(graph) })
-        .and_then(|graph| pack::skip_padding(&graph));
-    optimized.map_err(|problem| {
+pub fn optimize(graph: &Graph, ports: &Ports, precision: Precision) -> Result<Graph> {
+    rewrite_in_order(graph, ports, precision).map_err(|problem| {
         Error::input(format!("this model cannot be optimized: {problem}")).with_hint("leave out --optimize")
     })
+}
+
+fn rewrite_in_order(graph: &Graph, ports: &Ports, precision: Precision) -> Result<Graph, String> {
+    let mut graph = pick::compute_only_picked(graph)?;
+    graph = merge::merge_projections(&graph)?;
+    if precision == Precision::Fp32 {
+        graph = halve::halve_feed_forwards(&graph)?;
+    }
+    pack::skip_padding(&graph, ports)
 }
 
 /// Whether a node gives each token's vector from that token's vectors alone.
@@ -36,15 +44,6 @@ fn is_tokenwise(node: &Node) -> bool {
 }
 
 /// Whether a node is a weight that only one other reads. A pass that rearranged any other would store it twice.
-fn is_own_weight(graph: &Graph, users: &[Vec<Id>], id: Id) -> bool {
+fn is_unshared_weight(graph: &Graph, users: &[Vec<Id>], id: Id) -> bool {
     matches!(graph.nodes[id].op, Op::Weight { .. }) && users[id].len() == 1
-}
-
-/// A node's op on other operands.
-fn redo<'g>(g: &'g Builder, node: &Node, operand: impl FnMut(&usize) -> Tensor<'g>) -> Tensor<'g> {
-    g.push(node.op.clone(), &node.operands.iter().map(operand).collect::<Vec<_>>())
-}
-
-fn named<'g>(value: Tensor<'g>, node: &Node) -> Tensor<'g> {
-    node.module.as_ref().map_or(value, |module| value.named(module))
 }

@@ -1,88 +1,111 @@
 //! Skips padding: linear layers, norms and activations run on one packed row of the tokens that matter, which are
-//! spread out only for attention and the outputs.
+//! unpacked only for attention and the outputs.
 
-use lockstep_graph::{Binary, Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor};
-use lockstep_interface::names;
+use lockstep_graph::{Attention, Binary, Builder, Dim, Dtype, Graph, Id, Node, Op, Symbol, Tensor};
+use lockstep_interface::{Axis, Meaning, Port, Ports};
 
-use super::spots::Spots;
-use super::{is_tokenwise, named, redo};
+use super::is_tokenwise;
+use super::rewrite::{Copies, Rewritten, copy_graph, name_after};
+use super::token_index::TokenIndex;
 
 /// What padded span logits hold, so that no consumer picks one.
 const NEVER_AN_ANSWER: f64 = -1e4;
 
-pub fn skip_padding(graph: &Graph) -> Result<Graph, String> {
+pub fn skip_padding(graph: &Graph, ports: &Ports) -> Result<Graph, String> {
     let Some(mask) = padding_mask(graph) else { return Ok(graph.clone()) };
-    let g = Builder::default();
-    // Inputs come first, to keep their order. Masks and indices follow, since they decide what is kept.
-    let mut early: Vec<Option<Tensor<'_>>> = Vec::new();
-    for node in &graph.nodes {
-        let is_early = matches!(node.op, Op::Input { .. }) || node.ty.dtype != Dtype::Float;
-        let operands: Option<Vec<_>> = node.operands.iter().map(|&operand| early[operand]).collect();
-        early.push(operands.filter(|_| is_early).map(|operands| g.push(node.op.clone(), &operands)));
-    }
-    let tokens = Dim::from(Symbol::Sequence);
+    let builder = Builder::default();
+    let early_copies = copy_inputs_and_indices(graph, &builder);
     let padding_matters = padding_matters(graph, mask);
-    let mask = early[mask].ok_or("its mask depends on its weights")?;
-    let real = mask.narrow(1, mask.dim(1) - tokens, tokens);
-    let mut kept = real;
+
+    // The mask also covers the tokens in the cache. A head may pick a token that is padding, so that is kept too.
+    let tokens = Dim::from(Symbol::Sequence);
+    let mask = early_copies[mask].ok_or("its mask depends on its weights")?;
+    let is_real = mask.narrow(1, mask.dim(1) - tokens, tokens);
+    let mut is_kept = is_real;
     for pick in graph.nodes.iter().filter(|node| node.op == Op::Pick) {
-        let index = early[pick.operands[1]].ok_or("the token that its head reads depends on its weights")?;
-        kept = kept | g.range(tokens).unsqueeze(0).equals(index.expand(vec![real.dim(0)]).unsqueeze(1));
+        let index = early_copies[pick.operands[1]].ok_or("the token that its head reads depends on its weights")?;
+        is_kept = is_kept | builder.range(tokens).unsqueeze(0).equals(index.expand(vec![is_real.dim(0)]).unsqueeze(1));
     }
 
-    let mut packing = Packing { graph, g: &g, batch: real.shape(), spots: Spots::new(kept), forms: Vec::new() };
-    for ((node, early), padding_matters) in graph.nodes.iter().zip(early).zip(padding_matters) {
-        let forms = match early {
-            Some(padded) => Forms { padded, packed: None, trimmed: None },
-            None if padding_matters => packing.unchanged(node),
-            None => packing.rewrite(node).unwrap_or_else(|| packing.unchanged(node)),
+    let mut packer = Packer { batch: is_real.shape(), index: TokenIndex::new(is_kept), forms: Vec::new() };
+    let copies = copy_graph(graph, &builder, |copies, id| {
+        let node = &graph.nodes[id];
+        let forms = match early_copies[id] {
+            Some(copy) => Forms::padded(copy),
+            None if padding_matters[id] => Forms::padded(copies.repeat(node)),
+            None => packer.rewrite(copies, node).unwrap_or_else(|| Forms::padded(copies.repeat(node))),
         };
-        named(forms.packed.unwrap_or(forms.padded), node);
-        packing.forms.push(forms);
+        name_after(forms.packed.unwrap_or(forms.padded), node);
+        packer.forms.push(forms);
+        Rewritten::ToUnnamed(forms.padded)
+    });
+    copies.finish_with(|name, value| {
+        let fill = if ports.output(name).is_some_and(chooses_a_token) { NEVER_AN_ANSWER } else { 0.0 };
+        if value.shape().starts_with(&packer.batch) { value.keep(is_real, fill) } else { value }
+    })
+}
+
+/// Whether an output is read by a softmax over the tokens, as an answer's start and end are.
+fn chooses_a_token(port: &Port) -> bool {
+    port.meaning == Meaning::SoftmaxLogits && port.axes.last() == Some(&Axis::Tokens)
+}
+
+/// Inputs come first, to keep their order. Masks and indices come with them, since they decide what is kept.
+fn copy_inputs_and_indices<'g>(graph: &Graph, builder: &'g Builder) -> Vec<Option<Tensor<'g>>> {
+    let mut copies = Vec::new();
+    for node in &graph.nodes {
+        let is_wanted = matches!(node.op, Op::Input { .. }) || node.ty.dtype != Dtype::Float;
+        let operands: Option<Vec<_>> = node.operands.iter().map(|&operand| copies[operand]).collect();
+        copies.push(match operands {
+            Some(operands) if is_wanted => Some(builder.push(node.op.clone(), &operands)),
+            _ => None,
+        });
     }
-    for (name, id) in &graph.outputs {
-        let value = packing.forms[*id].padded;
-        let fill =
-            if [names::START_LOGITS, names::END_LOGITS].contains(&name.as_str()) { NEVER_AN_ANSWER } else { 0.0 };
-        g.output(name, if value.shape().starts_with(&packing.batch) { value.keep(real, fill) } else { value });
-    }
-    g.finish()
+    copies
 }
 
 /// The mask that a self-attention has for the graph's own tokens.
 fn padding_mask(graph: &Graph) -> Option<Id> {
-    graph.nodes.iter().find_map(|node| {
-        let Op::Attention(settings) = &node.op else { return None };
-        let [queries, keys] = [0, 1].map(|at| graph.nodes[node.operands[at]].ty.shape[2]);
-        let is_own = queries.depends_on(Symbol::Sequence) && keys.depends_on(Symbol::Sequence);
-        settings.extras(&node.operands).0.copied().filter(|_| is_own)
-    })
+    for node in &graph.nodes {
+        let Op::Attention(settings) = &node.op else { continue };
+        let has_own_tokens = |operand: &Id| graph.nodes[*operand].ty.shape[2].depends_on(Symbol::Sequence);
+        let is_self_attention = node.operands[..2].iter().all(has_own_tokens);
+        if is_self_attention && let Some(&mask) = settings.mask(&node.operands) {
+            return Some(mask);
+        }
+    }
+    None
 }
 
-/// For each node, whether its values at padded places reach a result.
-fn padding_matters(graph: &Graph, mask: Id) -> Vec<bool> {
+/// For each node, whether its values at padded positions reach a result.
+fn padding_matters(graph: &Graph, padding_mask: Id) -> Vec<bool> {
     // A mask may be there for another reason, such as causality.
-    let hides_padding = |&own: &Id| {
-        own == mask || (graph.nodes[own].op == Op::Binary(Binary::And) && graph.nodes[own].operands.contains(&mask))
+    let hides_padding = |&mask: &Id| {
+        let node = &graph.nodes[mask];
+        mask == padding_mask || (node.op == Op::Binary(Binary::And) && node.operands.contains(&padding_mask))
     };
     let mut matters = vec![false; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate().rev() {
-        let mut passes_on = vec![matters[id]; node.operands.len()];
+        let mut matters_in_operand = vec![matters[id]; node.operands.len()];
         match &node.op {
-            Op::Keep { .. } => passes_on[0] = false,
+            Op::Keep { .. } => matters_in_operand[0] = false,
             Op::Attention(settings) | Op::AttentionWeights(settings) => {
-                let is_hidden = settings.extras(&node.operands).0.is_some_and(hides_padding);
-                passes_on[1..3].fill(!is_hidden || (settings.sees_self && matters[id]));
+                let is_hidden = settings.mask(&node.operands).is_some_and(hides_padding);
+                let padded_keys_are_seen = !is_hidden || (settings.sees_self && matters[id]);
+                matters_in_operand[1..3].fill(padded_keys_are_seen);
             }
             Op::Reduce { axis: 1, .. }
             | Op::CumSum { axis: 1 }
             | Op::Concat { axis: 1 }
             | Op::Narrow { axis: 1, .. } => {
-                passes_on.fill(matters[id] || node.ty.shape.len() > 2);
+                let works_across_tokens = node.ty.shape.len() > 2;
+                matters_in_operand.fill(matters[id] || works_across_tokens);
             }
             _ => {}
         }
-        node.operands.iter().zip(passes_on).for_each(|(&operand, passed)| matters[operand] |= passed);
+        for (&operand, matters_here) in node.operands.iter().zip(matters_in_operand) {
+            matters[operand] |= matters_here;
+        }
     }
     matters
 }
@@ -94,104 +117,117 @@ struct Forms<'g> {
     padded: Tensor<'g>,
     /// `[1, kept tokens, width]`
     packed: Option<Tensor<'g>>,
-    /// `[rows, heads, kept columns, size]`
+    /// `[rows, heads, kept columns, head size]`
     trimmed: Option<Tensor<'g>>,
 }
 
-struct Packing<'g> {
-    graph: &'g Graph,
-    g: &'g Builder,
+impl<'g> Forms<'g> {
+    fn padded(padded: Tensor<'g>) -> Self {
+        Self { padded, packed: None, trimmed: None }
+    }
+}
+
+struct Packer<'g> {
     /// `[rows, tokens]`
     batch: Vec<Dim>,
-    spots: Spots<'g>,
+    index: TokenIndex<'g>,
+    /// Of the nodes so far.
     forms: Vec<Forms<'g>>,
 }
 
-impl<'g> Packing<'g> {
-    fn unchanged(&self, node: &Node) -> Forms<'g> {
-        Forms { padded: redo(self.g, node, |&operand| self.forms[operand].padded), packed: None, trimmed: None }
-    }
-
-    fn rewrite(&self, node: &Node) -> Option<Forms<'g>> {
-        let first = self.forms[*node.operands.first()?];
+impl<'g> Packer<'g> {
+    /// Nothing if the node is best left as it is.
+    fn rewrite(&self, copies: &Copies<'g>, node: &Node) -> Option<Forms<'g>> {
+        let x = self.forms[*node.operands.first()?];
         let has_tokens = node.ty.shape.starts_with(&self.batch);
-        let in_heads = |trimmed| Forms { trimmed: Some(trimmed), ..self.unchanged(node) };
-        let from_packed = |packed| Forms { padded: self.spots.spread(packed), packed: Some(packed), trimmed: None };
-        Some(match &node.op {
-            Op::Gather { axis: 0 } if has_tokens && node.ty.shape.len() == 3 && first.padded.shape().len() == 2 => {
-                from_packed(first.padded.gather(0, self.packed(node.operands[1])))
+        let from_trimmed = |trimmed| Forms { padded: copies.repeat(node), packed: None, trimmed: Some(trimmed) };
+        let from_packed = |packed| Forms { padded: self.index.unpack(packed), packed: Some(packed), trimmed: None };
+        match &node.op {
+            Op::Gather { axis: 0 } if has_tokens && node.ty.shape.len() == 3 && x.padded.shape().len() == 2 => {
+                Some(from_packed(x.padded.gather(0, self.packed(node.operands[1]))))
             }
             op if has_tokens && is_tokenwise(node) => {
-                let is_worth_it = matches!(op, Op::Linear(_))
-                    || node.operands.iter().any(|&operand| self.forms[operand].packed.is_some());
-                is_worth_it.then(|| from_packed(redo(self.g, node, |&operand| self.packed(operand))))?
+                // Packing is a copy, which only a product pays for.
+                let has_packed_operand = node.operands.iter().any(|&operand| self.forms[operand].packed.is_some());
+                let is_worth_packing = matches!(op, Op::Linear(_)) || has_packed_operand;
+                is_worth_packing.then(|| from_packed(copies.repeat_on(node, |operand| self.packed(operand))))
             }
-            Op::SplitHeads(heads) => {
-                let size = first.padded.width() / heads;
-                let (packed, skipped) =
-                    self.heads_within_whole(node.operands[0], size).or(first.packed.zip(Some(0)))?;
-                let [padded, trimmed] = [false, true]
-                    .map(|trimmed| self.spots.spread_heads(packed, skipped..skipped + heads, size, trimmed));
-                Forms { padded, packed: None, trimmed: Some(trimmed) }
-            }
-            Op::RmsNorm { epsilon } => {
-                in_heads(first.trimmed?.rms_norm(self.forms[node.operands[1]].padded, epsilon.0))
-            }
+            Op::SplitHeads(heads) => self.split_heads(copies.original, node.operands[0], *heads),
+            Op::RmsNorm { epsilon } => Some(from_trimmed(x.trimmed?.rms_norm(copies.of(node.operands[1]), epsilon.0))),
             Op::Rotary => {
-                let [cos, sin] = [1, 2].map(|at| self.trim(self.forms[node.operands[at]].padded, &[1]));
-                in_heads(first.trimmed?.rotary(cos, sin))
+                let [cos, sin] = [1, 2].map(|operand| self.trim(copies.of(node.operands[operand]), &[1]));
+                Some(from_trimmed(x.trimmed?.rotary(cos, sin)))
             }
-            Op::Attention(_) => {
-                let trimmed = self.trimmed_attention(node)?;
-                if trimmed.shape() == node.ty.shape {
-                    Forms { padded: trimmed, packed: None, trimmed: None }
-                } else {
-                    in_heads(trimmed)
-                }
+            Op::Attention(settings) => {
+                let output = self.trimmed_attention(copies, settings, &node.operands)?;
+                // Where only a picked token asks, there are no queries to trim.
+                Some(if output.shape() == node.ty.shape { Forms::padded(output) } else { from_trimmed(output) })
             }
-            Op::MergeHeads if has_tokens => from_packed(self.spots.pack_heads(first.trimmed.unwrap_or(first.padded))),
+            Op::MergeHeads if has_tokens => Some(from_packed(self.index.pack_heads(x.trimmed.unwrap_or(x.padded)))),
             Op::Pick => {
-                let index = self.forms[node.operands[1]].padded;
-                let slots = self.spots.slots.unsqueeze(2).pick(index).squeeze(1);
-                Forms { padded: first.packed?.squeeze(0).gather(0, slots), packed: None, trimmed: None }
+                let positions = self.index.packed_positions.unsqueeze(2).pick(copies.of(node.operands[1])).squeeze(1);
+                Some(Forms::padded(x.packed?.squeeze(0).gather(0, positions)))
             }
-            _ => return None,
-        })
+            _ => None,
+        }
     }
 
-    /// For a piece of a merged product, that product and how many heads of `size` come before the piece.
-    fn heads_within_whole(&self, piece: Id, size: usize) -> Option<(Tensor<'g>, usize)> {
-        let Op::Narrow { axis: 2, start, .. } = self.graph.nodes[piece].op else { return None };
-        let (whole, start) = (self.forms[self.graph.nodes[piece].operands[0]].packed?, start.constant()? as usize);
-        (start.is_multiple_of(size) && whole.width().is_multiple_of(size)).then_some((whole, start / size))
+    fn split_heads(&self, graph: &Graph, input: Id, heads: usize) -> Option<Forms<'g>> {
+        let head_size = self.forms[input].padded.width() / heads;
+        let (packed, first_head) = match self.within_merged_projection(&graph.nodes[input], head_size) {
+            Some(found) => found,
+            None => (self.forms[input].packed?, 0),
+        };
+        let unpack = |positions| TokenIndex::unpack_heads(packed, positions, first_head..first_head + heads, head_size);
+        let padded = unpack(self.index.packed_positions);
+        Some(Forms { padded, packed: None, trimmed: Some(unpack(self.index.trimmed_positions())) })
+    }
+
+    /// For a slice of a merged projection, that projection packed, and how many heads come before the slice.
+    fn within_merged_projection(&self, slice: &Node, head_size: usize) -> Option<(Tensor<'g>, usize)> {
+        let Op::Narrow { axis: 2, start, .. } = slice.op else { return None };
+        let (merged, start) = (self.forms[slice.operands[0]].packed?, start.fixed()?);
+        let is_in_whole_heads = start.is_multiple_of(head_size) && merged.width().is_multiple_of(head_size);
+        is_in_whole_heads.then(|| (merged, start / head_size))
     }
 
     /// An operand of a packed op. One without a token axis is broadcast as it is.
     fn packed(&self, id: Id) -> Tensor<'g> {
-        let Forms { padded, packed, .. } = self.forms[id];
-        packed.unwrap_or_else(|| {
-            if padded.shape().get(1) == Some(&self.batch[1]) { self.spots.pack(padded) } else { padded }
-        })
-    }
-
-    /// Attention without the columns that are padding in every row. A bias that each layer computes from its own
-    /// queries would cost as much to trim as trimming saves.
-    fn trimmed_attention(&self, node: &Node) -> Option<Tensor<'g>> {
-        let Op::Attention(settings) = &node.op else { return None };
-        let [query, key, value] = [0, 1, 2].map(|at| self.forms[node.operands[at]]);
-        let query = if query.padded.dim(2) == self.batch[1] { query.trimmed? } else { query.padded };
-        let mut operands = vec![query, key.trimmed?, value.trimmed?];
-        let (mask, bias) = settings.extras(&node.operands);
-        operands.push(self.trim(self.forms[*mask?].padded, &[1]));
-        if let Some(&bias) = bias {
-            let is_shared = self.graph.nodes[bias].ty.shape[0] == 1.into();
-            operands.push(is_shared.then(|| self.trim(self.forms[bias].padded, &[2, 3]))?);
+        match self.forms[id] {
+            Forms { packed: Some(packed), .. } => packed,
+            Forms { padded, .. } if padded.shape().get(1) == Some(&self.tokens()) => self.index.pack(padded),
+            Forms { padded, .. } => padded,
         }
-        Some(self.g.push(node.op.clone(), &operands))
     }
 
-    fn trim(&self, x: Tensor<'g>, axes: &[usize]) -> Tensor<'g> {
-        axes.iter()
-            .fold(x, |x, &axis| if x.dim(axis) == self.batch[1] { x.gather(axis, self.spots.columns) } else { x })
+    /// Attention without the columns that are padding in every row.
+    fn trimmed_attention(&self, copies: &Copies<'g>, settings: &Attention, operands: &[Id]) -> Option<Tensor<'g>> {
+        let [query, key, value] = [0, 1, 2].map(|operand| self.forms[operands[operand]]);
+        let query = if query.padded.dim(2) == self.tokens() { query.trimmed? } else { query.padded };
+        let mut trimmed = vec![query, key.trimmed?, value.trimmed?];
+        trimmed.push(self.trim(copies.of(*settings.mask(operands)?), &[1]));
+        if let Some(&bias) = settings.bias(operands) {
+            // A bias that each layer computes from its own queries would cost as much to trim as trimming saves.
+            let is_shared_by_rows = copies.of(bias).dim(0) == 1.into();
+            if !is_shared_by_rows {
+                return None;
+            }
+            trimmed.push(self.trim(copies.of(bias), &[2, 3]));
+        }
+        Some(copies.builder.push(Op::Attention(*settings), &trimmed))
+    }
+
+    /// Keeps the kept columns along those of `axes` that run over the tokens.
+    fn trim(&self, mut x: Tensor<'g>, axes: &[usize]) -> Tensor<'g> {
+        for &axis in axes {
+            if x.dim(axis) == self.tokens() {
+                x = x.gather(axis, self.index.kept_columns);
+            }
+        }
+        x
+    }
+
+    fn tokens(&self) -> Dim {
+        self.batch[1]
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use lockstep_checkpoint::Weights;
 use lockstep_convert::Options;
-use lockstep_graph::Symbol::{Batch, KeptTokens, Past, Sequence};
+use lockstep_graph::Symbol::{Batch, KeptTokens, Numbered, Past, Sequence};
 use lockstep_graph::{AttentionMask, Binary, Builder, Dim, Dtype, Layout, Op, Reduce, Sizes, Tensor, Unary, shape};
 use lockstep_interface::{Array, Arrays, Backend, Facts, Stage, Task};
 use lockstep_interface::{Interface, Meaning};
@@ -17,14 +17,17 @@ use strum::VariantArray;
 
 use crate::support;
 
+const NUMBERED_SYMBOLS: u32 = 12;
+
 /// Integer inputs are from 0 to 2, so that as masks they have holes and now and then an empty row.
 fn both_agree(lengths: [i64; 3], opset: i64, seed: u64, build: impl for<'g> FnOnce(&'g Builder) -> Vec<Tensor<'g>>) {
     let g = Builder::default();
     build(&g).into_iter().enumerate().for_each(|(at, value)| g.output(&format!("y{at}"), value.cast(Dtype::Float)));
     let graph = g.finish().unwrap();
 
-    let (sizes, mut random) =
-        (Sizes::from_iter([Batch, Sequence, Past].into_iter().zip(lengths)), ChaCha8Rng::seed_from_u64(seed));
+    let mut sizes = Sizes::from_iter([Batch, Sequence, Past].into_iter().zip(lengths));
+    sizes.extend((0..NUMBERED_SYMBOLS).map(Numbered).zip(1..));
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
     let input = |port: lockstep_graph::NamedType| {
         let shape: Vec<_> = port.ty.shape.iter().map(|dim| dim.evaluate(&sizes).unwrap() as usize).collect();
         let array = match port.ty.dtype {
@@ -69,6 +72,19 @@ fn floats<'g>(g: &'g Builder, name: &str, shape: Vec<Dim>) -> Tensor<'g> {
 
 fn lengths() -> impl Strategy<Value = [i64; 3]> {
     (1..4_i64, 1..20_i64, 0..6_i64).prop_map(Into::into)
+}
+
+#[test]
+fn a_length_that_no_input_gives_is_an_error_and_no_file() {
+    let g = Builder::default();
+    g.output("y", floats(&g, "x", shape![Batch]) + g.int(Past).cast(Dtype::Float));
+    let graphs = BTreeMap::from([(Stage::Whole, g.finish().unwrap())]);
+    let interface = Interface::of_graphs(Task::FeatureExtraction, Facts::default(), &graphs, |_| Meaning::Opaque);
+    let out = tempfile::tempdir().unwrap();
+    let written =
+        lockstep_convert::write(&interface, &graphs, &Weights::default(), &Options::default(), &[], out.path());
+    assert!(written.unwrap_err().to_string().contains("no input gives past_sequence_length"));
+    assert!(support::contents(out.path()).is_empty());
 }
 
 proptest! {
@@ -117,6 +133,39 @@ proptest! {
                 i.reshape(shape![tokens * Batch]).equals(1).nonzero(KeptTokens),
                 i.cumsum(1) + i.reduce(Reduce::Sum, 0) + g.ints([5], &[1]),
             ]).collect()
+        });
+    }
+
+    #[test]
+    fn lengths_with_floor_division(
+        lengths in lengths(),
+        (offset, divisor) in (-30..9_i64, 1..7_usize),
+        opset in 11..=23_i64,
+        seed: u64,
+    ) {
+        both_agree(lengths, opset, seed, |g| {
+            let x = floats(g, "x", shape![Batch, Sequence]);
+            floats(g, "past", shape![Past]);
+            let (rows, tokens) = (Dim::from(Batch), Dim::from(Sequence));
+            // As a convolution's output has it: never zero, and never more than the input.
+            let strided = (tokens - 1).floor_div(divisor) + 1;
+            let may_be_negative = (rows * tokens - Dim::from(Past) * 5 + offset).floor_div(divisor);
+            vec![
+                x.gather(1, g.range(strided) * divisor).reshape(shape![strided, rows]),
+                x.narrow(1, tokens.floor_div(2), (tokens + 1).floor_div(2)),
+                g.int(may_be_negative).unsqueeze(0),
+                g.int((may_be_negative * may_be_negative - tokens).floor_div(3)).unsqueeze(0),
+            ]
+        });
+    }
+
+    #[test]
+    fn any_number_of_symbols_and_terms(lengths in lengths(), opset in 11..=23_i64, seed: u64) {
+        both_agree(lengths, opset, seed, |g| {
+            let parts: Vec<_> =
+                (0..NUMBERED_SYMBOLS).map(|number| floats(g, &format!("x{number}"), shape![Batch, Numbered(number)])).collect();
+            let all = g.concat(&parts, 1);
+            vec![all + g.range(all.dim(1)).cast(Dtype::Float), all.narrow(1, Numbered(9), Numbered(11))]
         });
     }
 
