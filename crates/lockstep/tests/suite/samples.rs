@@ -83,6 +83,8 @@ fn an_ambiguous_file_gets_a_message_with_the_cause() {
     for (name, bytes, cause) in [
         ("a.csv", &b"tweet,mood\nhello,1\n"[..], "no column has a name"),
         ("a.csv", b"text,label\nhello, you,1\n", "line 2 has 3 fields"),
+        ("a.csv", b"tweet,mood\nhello, you,1\na, b, c,0\n", "no column has a name"),
+        ("a.txt", b"id,text\n1,hello\n2,hello, you\n", "line 3 has 3 fields"),
         ("a.csv", b"id,text\n1,Two\nlines\n", "line 3 has 1 fields"),
         ("a.csv", b"text,label\ncaf\xe9,1\n", "line 2 is not valid utf-8"),
         ("a.csv", b"Label\n1\n0\n", "no column has a name"),

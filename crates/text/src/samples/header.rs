@@ -1,5 +1,7 @@
 //! Finds a table's header among its first rows. The first plausible one settles the separator and the columns.
 
+use std::cmp::Reverse;
+
 use lockstep_error::{Error, Result};
 
 use super::SampleFile;
@@ -61,10 +63,14 @@ impl Preview {
         Ok(Self { separator, rows: rows.map_err(RowError::into_error)? })
     }
 
-    /// The first row of the width that most rows have, if that is more than one field.
+    /// The first row of the most common width. Nothing unless most rows have the separator.
     fn typical_row(&self) -> Option<&Row> {
-        let count = |width| self.rows.iter().filter(|row| row.fields.len() == width).count();
-        self.rows.iter().find(|row| row.fields.len() > 1 && 2 * count(row.fields.len()) > self.rows.len())
+        let split_rows: Vec<&Row> = self.rows.iter().filter(|row| row.fields.len() > 1).collect();
+        if 2 * split_rows.len() <= self.rows.len() {
+            return None;
+        }
+        let as_wide_as = |row: &Row| split_rows.iter().filter(|other| other.fields.len() == row.fields.len()).count();
+        split_rows.iter().copied().min_by_key(|row| Reverse(as_wide_as(row)))
     }
 }
 
@@ -123,10 +129,10 @@ impl<'a> Candidate<'a> {
             return true;
         }
         let width = self.row.fields.len();
-        if self.is_certain {
+        if self.is_certain || self.above.is_empty() {
             let full_rows = self.below.iter().filter(|row| row.fields.len() >= width).count();
-            let is_only_row = self.above.is_empty() && self.below.is_empty();
-            return is_only_row || (full_rows > 0 && 2 * full_rows >= self.below.len());
+            let is_lone_header = self.is_certain && self.above.is_empty() && self.below.is_empty();
+            return is_lone_header || (full_rows > 0 && 2 * full_rows >= self.below.len());
         }
         if self.separator.is_none() {
             return self.follows_blank_row();
