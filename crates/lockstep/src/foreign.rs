@@ -11,7 +11,7 @@ pub fn stored_request(mut stored: Request, given: Request, checkpoint: &Checkpoi
     // The export may be held to a checkpoint that is wrapped differently.
     let still_applies = |prefix: &String| checkpoint.weights.iter().any(|(name, _)| name.starts_with(prefix));
     stored.prefix = given.prefix.or(stored.prefix.filter(still_applies));
-    stored.leave_out.extend(given.leave_out);
+    stored.leave_out_if_present = std::mem::replace(&mut stored.leave_out, given.leave_out);
     if given.task.is_some() || !given.heads.is_empty() {
         (stored.task, stored.heads) = (given.task, given.heads);
     }

@@ -33,9 +33,10 @@ impl<'a> Opened<'a> {
 
     /// What a user should know about how the checkpoint was read.
     pub fn warnings(&self) -> Vec<String> {
-        let (mut warnings, left_out) = (Vec::from_iter(self.definition.note.clone()), self.left_out());
+        let (mut warnings, left_out) =
+            (Vec::from_iter(self.definition.note.clone()), &self.definition.audit.unexpected);
         if !left_out.is_empty() {
-            warnings.push(format!("these are left out of the export: {}", Audit::shorten(&left_out)));
+            warnings.push(format!("these are left out of the export: {}", Audit::shorten(left_out)));
         }
         warnings
     }

@@ -2,6 +2,9 @@
 
 use lockstep_graph::{Tensor, Unary};
 
+/// The slope of `torch.nn.LeakyReLU` below zero, unless it is given another.
+const NEGATIVE_SLOPE: f64 = 0.01;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Activation {
@@ -12,6 +15,7 @@ pub enum Activation {
     GeluTanh,
     QuickGelu,
     Relu,
+    LeakyRelu,
     #[strum(serialize = "silu", serialize = "swish")]
     Silu,
     Sigmoid,
@@ -22,15 +26,16 @@ pub enum Activation {
 
 impl Activation {
     pub fn of(self, x: Tensor<'_>) -> Tensor<'_> {
-        x.unary(match self {
-            Self::Gelu => Unary::Gelu,
-            Self::GeluTanh => Unary::GeluTanh,
-            Self::Relu => Unary::Relu,
-            Self::Silu => Unary::Silu,
-            Self::Sigmoid => Unary::Sigmoid,
-            Self::Tanh => Unary::Tanh,
-            Self::QuickGelu => return x * (x * 1.702).unary(Unary::Sigmoid),
-            Self::Linear => return x,
-        })
+        match self {
+            Self::Gelu => x.unary(Unary::Gelu),
+            Self::GeluTanh => x.unary(Unary::GeluTanh),
+            Self::QuickGelu => x * (x * 1.702).unary(Unary::Sigmoid),
+            Self::Relu => x.unary(Unary::Relu),
+            Self::LeakyRelu => x.max(x * NEGATIVE_SLOPE),
+            Self::Silu => x.unary(Unary::Silu),
+            Self::Sigmoid => x.unary(Unary::Sigmoid),
+            Self::Tanh => x.tanh(),
+            Self::Linear => x,
+        }
     }
 }

@@ -1,36 +1,42 @@
 //! Transformer architectures, as graphs. Nothing here knows an opset or a back end.
 //!
-//! A family (in `families/`) gives a trunk and its heads. Inputs, caches and outputs are laid out once for all of
-//! them, by `signature` and `pass`.
+//! A family (in `families/`) lists its config keys and its tensors' names, and builds a trunk and its heads from
+//! `layers` and `heads`. `signature` lays out the inputs, caches and outputs once for all of them, and `audit` then
+//! accounts for each tensor that was not read.
 
 mod activation;
 mod audit;
 mod config;
+mod context;
 mod families;
+mod family;
+mod forward;
 mod heads;
 pub mod labels;
+mod layers;
 mod locate;
-mod pass;
-mod relative;
 mod request;
-mod rope;
 mod scope;
 mod sentence;
 mod signature;
 mod task;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_checkpoint::{Checkpoint, Json};
-use lockstep_error::{Error, Result};
-use lockstep_graph::Graph;
-use lockstep_interface::{Interface, Meaning, Stage};
+use lockstep_error::Result;
+use lockstep_graph::{Graph, Op};
+use lockstep_interface::{Facts, Interface, Meaning, Stage, Task};
 
 pub use audit::Audit;
-pub use families::{FAMILIES, Family};
+pub use config::keys::Treatment;
+pub use families::FAMILIES;
+pub use family::Family;
 pub use request::{Extra, Head, HeadInput, Request};
 
-use scope::Context;
+use context::{Access, Context};
+use family::FamilyFacts;
+use signature::Signed;
 
 /// A checkpoint as a model for one task.
 pub struct Definition {
@@ -44,41 +50,82 @@ pub struct Definition {
     pub implied: Json,
 }
 
-/// Builds the graphs. Every tensor that they read is in the checkpoint, and none of the trunk's is left over.
+/// Builds the graphs. Every tensor that they read is in the checkpoint, and no trained one is dropped unasked.
 pub fn define(checkpoint: &Checkpoint, request: &Request) -> Result<Definition> {
-    let definition = build(checkpoint, request, true)?;
-    definition.audit.verdict()?;
-    if request.task.is_none() && definition.note.is_some() {
-        task::check_guess(definition.interface.task, &definition.audit)?;
-    }
+    let definition = build(checkpoint, request, Access::Values)?;
+    definition.audit.verdict(definition.interface.task, request)?;
     Ok(definition)
 }
 
 /// Like [`define`], but reads no tensor, and leaves missing and leftover ones for the caller to show.
 pub fn survey(checkpoint: &Checkpoint, request: &Request) -> Result<Definition> {
-    build(checkpoint, request, false)
+    build(checkpoint, request, Access::Headers)
 }
 
-fn build(checkpoint: &Checkpoint, request: &Request, may_read: bool) -> Result<Definition> {
-    let Checkpoint { description, weights, .. } = checkpoint;
-    let family = Family::of(description)?;
-    let prefixes = locate::find_trunk(weights, family, request.prefix.as_deref())?;
-    let context = Context::new(description, weights, family, prefixes, may_read);
-    let (task, note) = task::settle(&context, request)?;
-    let graphs = signature::graphs(&context, task, request);
+fn build(checkpoint: &Checkpoint, request: &Request, access: Access) -> Result<Definition> {
+    let context = Context::new(checkpoint, request.prefix.as_deref(), access)?;
+    let task::Settled { task, is_guess } = task::settle(&context, request)?;
+    let mut family_facts = (context.family.facts)(&context, task);
+    family_facts.takes_segments = request.token_type_ids.unwrap_or(family_facts.takes_segments);
+
+    let signed = signature::graphs(&context, task, request, family_facts.takes_segments);
+    // A bad value explains a wrong tensor, and a wrong tensor explains an op whose operands do not fit.
     context.config.verdict()?;
-    let audit = Audit::of(&context);
-    let graphs = match graphs {
-        Ok(graphs) => graphs,
-        // A wrong tensor explains a shape that does not fit better than the op does.
-        Err(problem) => {
-            audit.verdict()?;
-            return Err(Error::input(format!("the config's sizes do not fit together: {problem}")));
-        }
+    let audit = Audit::of(&context, request);
+    if signed.is_err() {
+        audit.check_fit()?;
+    }
+    let Signed { graphs, meanings } = signed?;
+
+    let facts = facts(&context, task, &family_facts, &graphs);
+    context.config.verdict()?;
+    let meaning = |name: &str| meanings.get(name).cloned().unwrap_or(Meaning::Opaque);
+    Ok(Definition {
+        interface: Interface::of_graphs(task, facts, &graphs, meaning),
+        graphs,
+        family: context.family,
+        audit,
+        note: is_guess.then(|| format!("the tensors present make the task {task}; --task overrides this")),
+        implied: context.config.take_implied(),
+    })
+}
+
+/// What the family said, with what the config and the graphs show.
+fn facts(context: &Context<'_>, task: Task, family: &FamilyFacts, graphs: &BTreeMap<Stage, Graph>) -> Facts {
+    let config = &context.config;
+    let mut facts = Facts {
+        vocabulary: context.vocabulary(),
+        // An input that the trunk ignores still has to be fed.
+        segments: if family.takes_segments { family.segments.max(1) } else { 0 },
+        positions: family.positions,
+        windows: sliding_windows(graphs),
+        pad_token: config.token("pad_token_id"),
+        required_token: family.required_token,
+        padding_may_see_nothing: family.padding_may_see_nothing,
+        ..Facts::default()
     };
-    let mut facts = context.facts.take();
-    heads::read_labels(&context.config, task, &graphs, &mut facts);
-    let meaning = |name: &str| Meaning::by_convention(name, task, &facts);
-    let interface = Interface::of_graphs(task, facts.clone(), &graphs, meaning);
-    Ok(Definition { interface, graphs, family, audit, note, implied: context.config.take_implied() })
+    if task == Task::Text2textGenerationWithPast {
+        facts.decoder_start_token = config.token("decoder_start_token_id");
+    }
+    if matches!(task, Task::TextClassification | Task::TokenClassification) {
+        let count = graphs.values().find_map(first_output_width).unwrap_or(0);
+        facts.labels = labels::for_classes(&context.description.config, count);
+        facts.multi_label = config.get("problem_type") == "multi_label_classification";
+    }
+    facts
+}
+
+fn first_output_width(graph: &Graph) -> Option<usize> {
+    graph.output_ports().first()?.ty.shape.last()?.constant()?.try_into().ok()
+}
+
+/// Read from the graphs, so that no family can use a window and forget to say so.
+fn sliding_windows(graphs: &BTreeMap<Stage, Graph>) -> Vec<usize> {
+    let mut windows = BTreeSet::new();
+    for node in graphs.values().flat_map(|graph| &graph.nodes) {
+        if let Op::Attention(attention) = &node.op {
+            windows.extend(attention.window);
+        }
+    }
+    windows.into_iter().collect()
 }

@@ -6,6 +6,8 @@ use lockstep_error::Error;
 use lockstep_interface::Task;
 use serde::{Deserialize, Serialize};
 
+use crate::heads::home_made;
+
 /// The choices that shape a model's graphs. Exports and recordings store it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,8 +25,11 @@ pub struct Request {
     pub token_type_ids: Option<bool>,
     /// Computes a decoder's logits for the last position only.
     pub last_logits: bool,
-    /// How the names of trained tensors start that the export is meant to do without.
+    /// The modules whose trained tensors the export is meant to do without. One that is not left over is an error.
     pub leave_out: Vec<String>,
+    /// The same, where the checkpoint need not have them: an export may be held to a tidier one than it was made from.
+    #[serde(skip)]
+    pub leave_out_if_present: Vec<String>,
 }
 
 /// An output beyond the task's own.
@@ -42,14 +47,15 @@ pub enum Extra {
     Attentions,
 }
 
-/// A linear layer of a home-made module, written `NAME=PREFIX:INPUT`.
+/// A head of a home-made module, written `NAME=LAYERS:INPUT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     /// The output's name.
     pub name: String,
-    /// The layer's name in the checkpoint, without `.weight`.
+    /// A linear layer's name in the checkpoint, without `.weight`; or a chain of such layers, norms and activations
+    /// with commas between them, such as `head.0,gelu,head.3`.
     pub prefix: String,
-    /// What the layer is applied to.
+    /// What the first layer is applied to.
     pub input: HeadInput,
 }
 
@@ -72,12 +78,11 @@ impl FromStr for Head {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (name, rest) = text.split_once('=').filter(|(name, _)| !name.is_empty())?;
-            let (prefix, input) = rest.rsplit_once(':')?;
-            let prefix = prefix.trim_end_matches(".weight").trim_end_matches('.');
-            Some(Self { name: name.into(), prefix: prefix.into(), input: input.parse().ok()? })
-        };
-        parse().ok_or_else(|| Error::input(format!("{text:?} is not of the form NAME=PREFIX:cls|pooler|mean|tokens")))
+        let malformed = || Error::input(format!("{text:?} is not of the form NAME=LAYERS:cls|pooler|mean|tokens"));
+        let (name, rest) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or_else(malformed)?;
+        let (chain, input) = rest.rsplit_once(':').ok_or_else(malformed)?;
+        home_made::steps(chain)?;
+        let prefix = chain.trim_end_matches(".weight").trim_end_matches('.');
+        Ok(Self { name: name.into(), prefix: prefix.into(), input: input.parse().map_err(|_| malformed())? })
     }
 }

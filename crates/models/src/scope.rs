@@ -1,79 +1,28 @@
-//! Weights under a module's path, asked for with the shape expected, and the layers that are made of them.
+//! Weights under a module's path, asked for with the shape expected, and the `torch.nn` modules made of them.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
-use lockstep_checkpoint::{Description, Element, Weights};
 use lockstep_error::Error;
 use lockstep_graph::{Builder, Layout, Tensor};
-use lockstep_interface::Facts;
 
-use crate::Family;
 use crate::config::Config;
-use crate::locate::Prefixes;
-
-/// What all of a model's graphs are built from, and what building them has found out.
-pub struct Context<'a> {
-    pub description: &'a Description,
-    pub weights: &'a Weights,
-    pub family: &'static Family,
-    pub config: Config<'a>,
-    pub prefixes: Prefixes,
-    pub facts: RefCell<Facts>,
-    /// Stored names that were asked for, or found to be tied.
-    pub used: RefCell<BTreeSet<String>>,
-    /// By stored name, what is wrong with a tensor.
-    pub problems: RefCell<BTreeMap<String, String>>,
-    /// By stored name, whether a tensor equals the token embeddings.
-    tied: RefCell<BTreeMap<String, bool>>,
-    may_read: bool,
-}
-
-impl<'a> Context<'a> {
-    pub fn new(
-        description: &'a Description,
-        weights: &'a Weights,
-        family: &'static Family,
-        prefixes: Prefixes,
-        may_read: bool,
-    ) -> Self {
-        let config = Config::new(&description.config, &description.config_path, family.defaults, family.aliases);
-        let facts = RefCell::new(Facts { pad_token: config.token("pad_token_id"), ..Facts::default() });
-        let (used, problems, tied) = Default::default();
-        Self { description, weights, family, config, prefixes, facts, used, problems, tied, may_read }
-    }
-
-    /// The stored name of the token embeddings. Of tied tensors, a file may keep any one.
-    fn table(&self) -> String {
-        let names = self.family.tables.iter().map(|name| format!("{}{name}.weight", self.prefixes.trunk));
-        let head = self.config.flag("tie_word_embeddings").then(|| format!("{}lm_head.weight", self.prefixes.root));
-        let mut names: Vec<_> = names.chain(head).collect();
-        names.swap_remove(names.iter().position(|name| self.weights.get(name).is_some()).unwrap_or(0))
-    }
-
-    fn is_copy_of_table(&self, name: &str) -> bool {
-        *self.tied.borrow_mut().entry(name.into()).or_insert_with(|| {
-            let (Some(own), Some(table)) = (self.weights.get(name), self.weights.get(&self.table())) else {
-                return false;
-            };
-            self.may_read && own.equals(table).map_err(|error| self.config.fail(error)).unwrap_or(false)
-        })
-    }
-}
+use crate::context::Context;
 
 /// A module: where its weights are stored, and the path that its values are named by.
 #[derive(Clone)]
 pub struct Scope<'g> {
     pub cx: &'g Context<'g>,
     pub g: &'g Builder,
-    /// Both are empty or end in a separator.
+    /// How its tensors' names start in the checkpoint. Empty, or ends in a separator.
     stored: String,
+    /// transformers' path of the module, whatever the checkpoint wraps it in. Empty, or ends in a dot.
     path: String,
 }
 
 impl<'g> Scope<'g> {
-    pub fn new(cx: &'g Context<'g>, g: &'g Builder, stored: &str, path: &str) -> Self {
-        Self { cx, g, stored: stored.into(), path: if path.is_empty() { String::new() } else { format!("{path}.") } }
+    pub fn new(context: &'g Context<'g>, graph: &'g Builder, stored: &str, path: &str) -> Self {
+        let path = if path.is_empty() { String::new() } else { format!("{path}.") };
+        Self { cx: context, g: graph, stored: stored.into(), path }
     }
 
     /// The whole model, where its heads are.
@@ -82,11 +31,16 @@ impl<'g> Scope<'g> {
     }
 
     pub fn trunk(&self) -> Self {
-        Self::new(self.cx, self.g, &self.cx.prefixes.trunk, self.cx.family.base)
+        Self::new(self.cx, self.g, &self.cx.prefixes.trunk, self.cx.family.layout.base_model_prefix)
     }
 
-    pub fn at(&self, name: impl std::fmt::Display) -> Self {
-        Self { stored: format!("{}{name}.", self.stored), path: format!("{}{name}.", self.path), ..*self }
+    /// The submodule `name`. An empty name stays in this module.
+    pub fn at(&self, name: impl Display) -> Self {
+        let step = name.to_string();
+        if step.is_empty() {
+            return self.clone();
+        }
+        Self { stored: format!("{}{step}.", self.stored), path: format!("{}{step}.", self.path), ..*self }
     }
 
     pub fn config(&self) -> &'g Config<'g> {
@@ -98,8 +52,13 @@ impl<'g> Scope<'g> {
         x.named(&format!("{}{name}", self.path))
     }
 
+    /// The shape of the tensor `name`, if it is stored.
+    pub fn shape_of(&self, name: &str) -> Option<&'g [usize]> {
+        self.cx.weights.get(&self.stored_name(name)).map(|tensor| tensor.shape.as_slice())
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.cx.weights.get(&format!("{}{name}", self.stored)).is_some()
+        self.shape_of(name).is_some()
     }
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Tensor<'g> {
@@ -108,32 +67,15 @@ impl<'g> Scope<'g> {
 
     /// A tensor that is stored in `shape`, viewed in another.
     pub fn weight_as(&self, name: &str, shape: &[usize], view: &[usize]) -> Tensor<'g> {
-        self.stored_weight(format!("{}{name}", self.stored), shape, view)
+        let stored = self.stored_name(name);
+        self.cx.require(&stored, shape);
+        self.g.weight(&stored, view)
     }
 
-    /// The first of several names for one tensor that is stored. The others are then not missed.
-    pub fn weight_any(&self, names: &[&str], shape: &[usize]) -> Tensor<'g> {
-        self.cx.used.borrow_mut().extend(names.iter().map(|name| format!("{}{name}", self.stored)));
-        self.weight(names.iter().find(|name| self.has(name)).unwrap_or(&names[0]), shape)
-    }
-
-    fn stored_weight(&self, name: String, shape: &[usize], view: &[usize]) -> Tensor<'g> {
-        let problem = match self.cx.weights.get(&name) {
-            None => Some("is missing".into()),
-            Some(tensor) if matches!(tensor.element, Element::Other(_)) => {
-                Some(format!("holds {}, as in a quantized checkpoint", tensor.element.name()))
-            }
-            Some(tensor) => (tensor.shape != shape).then(|| format!("has the shape {:?}, not {shape:?}", tensor.shape)),
-        };
-        self.cx.problems.borrow_mut().extend(problem.map(|problem| (name.clone(), problem)));
-        let weight = self.g.weight(&name, view);
-        self.cx.used.borrow_mut().insert(name);
-        weight
-    }
-
-    /// The stored length of a tensor's first axis, for sizes that the tensors decide.
-    fn rows_of(&self, stored: &str) -> usize {
-        self.cx.weights.get(stored).and_then(|tensor| tensor.shape.first().copied()).unwrap_or(1).max(1)
+    /// A tensor that may be stored under another name, or under both.
+    pub fn weight_or(&self, name: &str, other: &str, shape: &[usize]) -> Tensor<'g> {
+        self.cx.used.borrow_mut().insert(self.stored_name(other));
+        self.weight(if self.has(other) && !self.has(name) { other } else { name }, shape)
     }
 
     /// `torch.nn.Linear`
@@ -149,16 +91,24 @@ impl<'g> Scope<'g> {
 
     /// A linear layer with as many outputs as are stored, such as one for each label.
     pub fn project(&self, name: &str, x: Tensor<'g>, bias: bool) -> Tensor<'g> {
-        self.linear_with(name, x, self.rows_of(&format!("{}{name}.weight", self.stored)), bias)
+        self.linear_with(name, x, self.cx.rows_of(&self.at(name).stored_name("weight")), bias)
+    }
+
+    /// transformers' `Conv1D`: a linear layer whose weight is stored transposed.
+    pub fn conv1d(&self, name: &str, x: Tensor<'g>, outputs: usize) -> Tensor<'g> {
+        let weight = self.at(name).weight("weight", &[x.width(), outputs]);
+        let bias = self.at(name).weight("bias", &[outputs]);
+        self.name(name, x.linear(Layout::InputsFirst, weight, Some(bias)))
     }
 
     pub fn layer_norm(&self, name: &str, x: Tensor<'g>, epsilon: f64) -> Tensor<'g> {
         self.layer_norm_with(name, x, epsilon, true)
     }
 
+    /// Checkpoints that were converted from TensorFlow call the parameters `gamma` and `beta`.
     pub fn layer_norm_with(&self, name: &str, x: Tensor<'g>, epsilon: f64, bias: bool) -> Tensor<'g> {
-        let parameter = |names: [&str; 2]| self.at(name).weight_any(&names, &[x.width()]);
-        let (weight, bias) = (parameter(["weight", "gamma"]), bias.then(|| parameter(["bias", "beta"])));
+        let weight = self.at(name).weight_or("weight", "gamma", &[x.width()]);
+        let bias = bias.then(|| self.at(name).weight_or("bias", "beta", &[x.width()]));
         self.name(name, x.layer_norm(weight, bias, epsilon))
     }
 
@@ -166,40 +116,49 @@ impl<'g> Scope<'g> {
         self.name(name, x.rms_norm(self.at(name).weight("weight", &[x.width()]), epsilon))
     }
 
-    pub fn embedding(&self, name: &str, indices: Tensor<'g>, shape: [usize; 2]) -> Tensor<'g> {
-        self.name(name, self.at(name).weight("weight", &shape).gather(0, indices))
+    /// `torch.nn.Embedding`
+    pub fn embedding(&self, name: &str, indices: Tensor<'g>, rows: usize, width: usize) -> Tensor<'g> {
+        self.name(name, self.at(name).weight("weight", &[rows, width]).gather(0, indices))
     }
 
-    /// Looks tokens up in the module `name`, whose table may be shared. It has as many rows as are stored.
+    /// Looks tokens up in the module `name`, whose table may be tied to others. It has as many rows as are stored.
     pub fn embed_tokens(&self, name: &str, ids: Tensor<'g>, width: usize) -> Tensor<'g> {
-        let stored = self.own_or_table(name);
-        let shape = [self.rows_of(&stored), width];
-        self.cx.facts.borrow_mut().vocabulary = shape[0];
-        self.name(name, self.stored_weight(stored, &shape, &shape).gather(0, ids))
+        let stored = self.cx.resolve_tie(self.at(name).stored_name("weight"));
+        self.name(name, self.token_matrix(&stored, width).gather(0, ids))
     }
 
-    /// Scores for the vocabulary. The bias is the first of `biases` that is stored.
-    pub fn unembed(&self, name: &str, x: Tensor<'g>, biases: &[&str]) -> Tensor<'g> {
-        let stored = match self.has(&format!("{name}.weight")) {
-            false if !self.config().flag("tie_word_embeddings") => format!("{}{name}.weight", self.stored),
-            false if self.cx.weights.get(&self.cx.table()).is_some_and(|table| table.is_adapted()) => {
-                let problem = format!("the adapter changes the token embeddings, to which {name} is tied");
-                self.config()
-                    .fail(Error::input(problem).with_hint("merge it with PEFT, save the result, and convert that"));
-                self.cx.table()
-            }
-            _ => self.own_or_table(name),
-        };
-        let shape = [self.cx.facts.borrow().vocabulary, x.width()];
-        let bias = (!biases.is_empty()).then(|| self.weight_any(biases, &shape[..1]));
-        self.name(name, x.linear(Layout::OutputsFirst, self.stored_weight(stored, &shape, &shape), bias))
+    /// The linear layer `name`, which scores the vocabulary and may be tied to the token embeddings.
+    pub fn lm_head(&self, name: &str, x: Tensor<'g>, bias: Option<Tensor<'g>>) -> Tensor<'g> {
+        let own = self.at(name).stored_name("weight");
+        let is_stored = self.cx.weights.get(&own).is_some();
+        if !is_stored && self.config().flag("tie_word_embeddings") {
+            return self.tied_lm_head(name, x, bias);
+        }
+        let stored = if is_stored { self.cx.resolve_tie(own) } else { own };
+        self.name(name, x.linear(Layout::OutputsFirst, self.token_matrix(&stored, x.width()), bias))
     }
 
-    /// A module's own weight if it is stored and differs from the token embeddings, whatever the config says.
-    fn own_or_table(&self, name: &str) -> String {
-        let (own, table) = (format!("{}{name}.weight", self.stored), self.cx.table());
-        self.cx.used.borrow_mut().extend([own.clone(), table.clone()]);
-        let is_own = own != table && self.cx.weights.get(&own).is_some() && !self.cx.is_copy_of_table(&own);
-        if is_own { own } else { table }
+    /// The same, where the weight is the token embeddings whatever is stored.
+    pub fn tied_lm_head(&self, name: &str, x: Tensor<'g>, bias: Option<Tensor<'g>>) -> Tensor<'g> {
+        let table = self.cx.token_table();
+        if self.cx.weights.get(&table).is_some_and(|table| table.is_adapted()) {
+            let problem = format!("the adapter changes the token embeddings, to which {name} is tied");
+            let hint = "merge it with PEFT, save the result, and convert that";
+            self.config().fail(Error::input(problem).with_hint(hint));
+        }
+        // The module has its weight, so a `bias` of it that nothing reads is not that of an unused head.
+        self.cx.used.borrow_mut().insert(self.at(name).stored_name("weight"));
+        self.name(name, x.linear(Layout::OutputsFirst, self.token_matrix(&table, x.width()), bias))
+    }
+
+    /// A matrix with a row for each token, by its stored name.
+    fn token_matrix(&self, stored: &str, width: usize) -> Tensor<'g> {
+        let shape = [self.cx.vocabulary(), width];
+        self.cx.require(stored, &shape);
+        self.g.weight(stored, &shape)
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        format!("{}{name}", self.stored)
     }
 }

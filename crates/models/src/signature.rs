@@ -1,133 +1,225 @@
-//! Each task's inputs and outputs, around any family's trunk and heads.
+//! Each task's inputs and outputs, with what they mean, around any family's trunk and heads.
 
 use std::collections::BTreeMap;
 
-use lockstep_error::Error;
+use lockstep_error::{Error, Result};
 use lockstep_graph::Symbol::{Batch, Choices, Past, Sequence, Source};
 use lockstep_graph::{Builder, Dim, Dtype, Graph, Tensor, shape};
 use lockstep_interface::Task::{self, *};
-use lockstep_interface::{Stage, names};
+use lockstep_interface::{Meaning, Stage, names};
 
-use crate::families::Kind;
-use crate::pass::{Cache, Pass};
-use crate::scope::{Context, Scope};
-use crate::{Extra, Request, heads, sentence};
+use crate::context::Context;
+use crate::family::{Decoder, Kind, Trunk};
+use crate::forward::{Cache, EncoderOutput, Forward};
+use crate::heads::{self, home_made};
+use crate::scope::Scope;
+use crate::{Extra, Request, sentence};
 
-/// The task's graphs, or the op whose shapes did not fit.
-pub fn graphs(cx: &Context<'_>, task: Task, request: &Request) -> Result<BTreeMap<Stage, Graph>, String> {
+/// A task's graphs, and what their ports mean.
+#[derive(Default)]
+pub struct Signed {
+    pub graphs: BTreeMap<Stage, Graph>,
+    /// By a port's name, which means the same in every stage.
+    pub meanings: BTreeMap<String, Meaning>,
+}
+
+/// Builds the graph of each stage. An error is an op whose operands did not fit; other problems are left in `context`.
+pub fn graphs(context: &Context<'_>, task: Task, request: &Request, takes_segments: bool) -> Result<Signed> {
     let stages: &[Stage] = match task {
         Text2textGenerationWithPast => &[Stage::Encoder, Stage::FirstStep, Stage::NextStep],
         _ => &[Stage::Whole],
     };
-    let mut width = 0;
-    let graph = |&stage| {
-        let g = Builder::default();
-        let w = Scope::new(cx, &g, "", "").trunk();
-        match (stage, cx.family.kind) {
-            (Stage::Encoder, Kind::EncoderDecoder { encoder, .. }) => {
-                let pass = inputs(&w, FeatureExtraction, request);
-                let hidden = encoder(&w, &pass);
-                width = hidden.width();
-                g.output(names::LAST_HIDDEN_STATE, hidden);
-                extras(&w, &pass, hidden, request);
+    let mut signed = Signed::default();
+    let mut encoder_width = 0;
+    for &stage in stages {
+        let builder = Builder::default();
+        let trunk = Scope::new(context, &builder, "", "").trunk();
+        let mut signature = Signature { trunk, task, request, takes_segments, meanings: &mut signed.meanings };
+        match (stage, context.family.kind) {
+            (Stage::Encoder, Kind::EncoderDecoder { encoder, .. }) => encoder_width = signature.encoder(encoder),
+            (Stage::FirstStep, Kind::EncoderDecoder { decoder, .. }) => {
+                signature.decoder(decoder, Cache::Start, encoder_width);
             }
-            (Stage::FirstStep | Stage::NextStep, Kind::EncoderDecoder { decoder, .. }) => {
-                let pass = decoder_inputs(&w, stage, width);
-                outputs(&w, &pass, decoder(&w, &pass), task, request);
+            (Stage::NextStep, Kind::EncoderDecoder { decoder, .. }) => {
+                signature.decoder(decoder, Cache::Continue, encoder_width);
             }
-            _ => {
-                let pass = inputs(&w, task, request);
-                let hidden = (cx.family.trunk)(&w, &pass);
-                outputs(&w, &pass, hidden, task, request);
-                extras(&w, &pass, hidden, request);
-            }
+            _ => signature.whole(),
         }
-        Ok((stage, g.finish()?))
-    };
-    stages.iter().map(graph).collect()
-}
-
-fn inputs<'g>(w: &Scope<'g>, task: Task, request: &Request) -> Pass<'g> {
-    let cache = if task == TextGenerationWithPast { Cache::Continue } else { Cache::Off };
-    let input = |name, length: Dim| match task {
-        MultipleChoice => {
-            w.g.input(name, Dtype::Int, shape![Batch, Choices, length])
-                .reshape(shape![Dim::from(Batch) * Choices, length])
-        }
-        _ => w.g.input(name, Dtype::Int, shape![Batch, length]),
-    };
-    let tokens = Dim::from(Sequence);
-    let ids = input(names::INPUT_IDS, tokens);
-    let mask = input(names::ATTENTION_MASK, if cache == Cache::Off { tokens } else { tokens + Past });
-
-    let family = w.cx.family;
-    let takes_segments = task != SentenceEmbedding && (family.takes_segments)(w.config());
-    let takes_positions =
-        matches!((family.kind, task), (Kind::Decoder, FeatureExtraction | TextGeneration | TextGenerationWithPast));
-    let segments = request.token_type_ids.unwrap_or(takes_segments).then(|| input(names::TOKEN_TYPE_IDS, tokens));
-    let position_ids = request.position_ids.unwrap_or(takes_positions).then(|| input(names::POSITION_IDS, tokens));
-    // A trunk that reads them says how many there are.
-    w.cx.facts.borrow_mut().segments = usize::from(segments.is_some());
-    Pass { segments, position_ids, cache, ..Pass::new(ids, Some(mask.cast(Dtype::Bool))) }
-}
-
-fn decoder_inputs<'g>(w: &Scope<'g>, stage: Stage, width: usize) -> Pass<'g> {
-    let mask = w.g.input(names::ENCODER_ATTENTION_MASK, Dtype::Int, shape![Batch, Source]).cast(Dtype::Bool);
-    let ids = w.g.input(names::INPUT_IDS, Dtype::Int, shape![Batch, Sequence]);
-    let source = w.g.input(names::ENCODER_HIDDEN_STATES, Dtype::Float, shape![Batch, Source, width]);
-    w.cx.facts.borrow_mut().decoder_start_token = w.config().token("decoder_start_token_id");
-    let cache = if stage == Stage::FirstStep { Cache::Start } else { Cache::Continue };
-    Pass { source: Some((source, Some(mask))), cache, ..Pass::new(ids, None) }
-}
-
-fn outputs<'g>(w: &Scope<'g>, pass: &Pass<'g>, hidden: Tensor<'g>, task: Task, request: &Request) {
-    let head = |hidden| (w.cx.family.head)(&w.root(), pass, hidden, task);
-    if request.last_logits && !task.generates() {
-        w.config().fail(Error::input(format!("--last-logits is for generation, and the task is {task}")));
+        let does_not_fit = |problem| Error::input(format!("the config's sizes do not fit together: {problem}"));
+        signed.graphs.insert(stage, builder.finish().map_err(does_not_fit)?);
     }
-    match task {
-        _ if !request.heads.is_empty() => {
-            request.heads.iter().for_each(|head| w.g.output(&head.name, heads::home_made(w, pass, hidden, head)));
-        }
-        FeatureExtraction => w.g.output(names::LAST_HIDDEN_STATE, hidden),
-        SentenceEmbedding => {
-            w.g.output(names::TOKEN_EMBEDDINGS, hidden);
-            w.g.output(names::SENTENCE_EMBEDDING, sentence::embed(w, hidden, pass.real()));
-        }
-        QuestionAnswering => {
-            let both = head(hidden);
-            if both.width() != 2 {
-                w.config().fail(Error::input(format!("the answer head has {} outputs, not 2", both.width())));
-            }
-            w.g.output(names::START_LOGITS, both.narrow(2, 0, 1).squeeze(2));
-            w.g.output(names::END_LOGITS, both.narrow(2, 1, 1).squeeze(2));
-        }
-        MultipleChoice => {
-            let scores = head(hidden);
-            if scores.width() != 1 {
-                w.config().fail(Error::input(format!(
-                    "a multiple-choice head has one output, and this has {}",
-                    scores.width()
-                )));
-            }
-            w.g.output(names::LOGITS, scores.reshape(shape![Batch, Choices]));
-        }
-        _ if request.last_logits => w.g.output(names::LOGITS, head(hidden.pick(pass.tokens() - 1).unsqueeze(1))),
-        _ => w.g.output(names::LOGITS, head(hidden)),
-    }
-    pass.trace.borrow().presents.iter().for_each(|(name, value)| w.g.output(name, *value));
+    Ok(signed)
 }
 
-fn extras<'g>(w: &Scope<'g>, pass: &Pass<'g>, hidden: Tensor<'g>, request: &Request) {
-    if request.outputs.contains(&Extra::PoolerOutput) {
-        w.g.output(names::POOLER_OUTPUT, heads::pooled(w, hidden));
+/// Lays out the ports of one stage's graph.
+struct Signature<'g, 'm> {
+    trunk: Scope<'g>,
+    task: Task,
+    request: &'g Request,
+    takes_segments: bool,
+    meanings: &'m mut BTreeMap<String, Meaning>,
+}
+
+impl<'g> Signature<'g, '_> {
+    fn whole(&mut self) {
+        let forward = self.text_inputs();
+        let hidden = (self.trunk.cx.family.trunk)(&self.trunk, &forward);
+        if self.request.heads.is_empty() {
+            self.task_outputs(&forward, hidden);
+        }
+        for head in &self.request.heads {
+            match home_made::output(&self.trunk, &forward, hidden, head) {
+                Ok(scores) => self.output(&head.name, scores, Meaning::Scores),
+                Err(error) => self.trunk.config().fail(error),
+            }
+        }
+        self.cache_ports(&forward);
+        self.extra_outputs(&forward, hidden);
     }
-    let trace = pass.trace.borrow();
-    let layers = [
-        (Extra::HiddenStates, names::HIDDEN_STATES, &trace.hidden_states),
-        (Extra::Attentions, names::ATTENTIONS, &trace.attentions),
-    ];
-    for (_, name, values) in layers.iter().filter(|(extra, ..)| request.outputs.contains(extra)) {
-        values.iter().enumerate().for_each(|(layer, value)| w.g.output(&format!("{name}{layer}"), *value));
+
+    /// Returns the width of its output.
+    fn encoder(&mut self, encoder: Trunk) -> usize {
+        let forward = self.text_inputs();
+        let hidden = encoder(&self.trunk, &forward);
+        self.output(names::LAST_HIDDEN_STATE, hidden, Meaning::Hidden);
+        self.extra_outputs(&forward, hidden);
+        hidden.width()
+    }
+
+    fn decoder(&mut self, decoder: Decoder, cache: Cache, encoder_width: usize) {
+        let mask = self.input(names::ENCODER_ATTENTION_MASK, Dtype::Int, shape![Batch, Source], Meaning::EncoderMask);
+        let attention_mask = Some(mask.cast(Dtype::Bool));
+        let input_ids = self.input(names::INPUT_IDS, Dtype::Int, shape![Batch, Sequence], Meaning::TokenIds);
+        let shape = shape![Batch, Source, encoder_width];
+        let hidden_states = self.input(names::ENCODER_HIDDEN_STATES, Dtype::Float, shape, Meaning::EncoderStates);
+
+        let forward = Forward { cache, has_cross_attention: true, ..Forward::new(input_ids, None) };
+        let hidden = decoder(&self.trunk, &forward, EncoderOutput { hidden_states, attention_mask });
+        self.task_outputs(&forward, hidden);
+        self.cache_ports(&forward);
+    }
+
+    fn text_inputs(&mut self) -> Forward<'g> {
+        let cache = if self.task == TextGenerationWithPast { Cache::Continue } else { Cache::Off };
+        let tokens = Dim::from(Sequence);
+        let keys = if cache == Cache::Off { tokens } else { tokens + Past };
+        let is_decoder = matches!(self.trunk.cx.family.kind, Kind::Decoder);
+        let usually_takes_positions = is_decoder && (self.task == FeatureExtraction || self.task.generates());
+        let takes_positions = self.request.position_ids.unwrap_or(usually_takes_positions);
+
+        let input_ids = self.per_token_input(names::INPUT_IDS, tokens, Meaning::TokenIds);
+        let mask = self.per_token_input(names::ATTENTION_MASK, keys, Meaning::AttentionMask);
+        let token_type_ids =
+            self.takes_segments.then(|| self.per_token_input(names::TOKEN_TYPE_IDS, tokens, Meaning::SegmentIds));
+        let position_ids =
+            takes_positions.then(|| self.per_token_input(names::POSITION_IDS, tokens, Meaning::PositionIds));
+        Forward { token_type_ids, position_ids, cache, ..Forward::new(input_ids, Some(mask.cast(Dtype::Bool))) }
+    }
+
+    /// An integer for each token, as `[rows, length]`. Each choice of a multiple-choice question is a row.
+    fn per_token_input(&mut self, name: &str, length: Dim, meaning: Meaning) -> Tensor<'g> {
+        if self.task != MultipleChoice {
+            return self.input(name, Dtype::Int, shape![Batch, length], meaning);
+        }
+        let choices = self.input(name, Dtype::Int, shape![Batch, Choices, length], meaning);
+        choices.reshape(shape![Dim::from(Batch) * Choices, length])
+    }
+
+    fn task_outputs(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) {
+        let (root, task) = (self.trunk.root(), self.task);
+        let head = |hidden| (root.cx.family.head)(&root, forward, hidden, task);
+        match task {
+            FeatureExtraction => self.output(names::LAST_HIDDEN_STATE, hidden, Meaning::Hidden),
+            SentenceEmbedding => {
+                self.output(names::TOKEN_EMBEDDINGS, hidden, Meaning::Hidden);
+                let embedding = sentence::embed(&self.trunk, hidden, forward.real_tokens());
+                self.output(names::SENTENCE_EMBEDDING, embedding, Meaning::Embedding);
+            }
+            QuestionAnswering => {
+                let both = self.with_width(head(hidden), 2);
+                self.output(names::START_LOGITS, both.narrow(2, 0, 1).squeeze(2), Meaning::SoftmaxLogits);
+                self.output(names::END_LOGITS, both.narrow(2, 1, 1).squeeze(2), Meaning::SoftmaxLogits);
+            }
+            MultipleChoice => {
+                let scores = self.with_width(head(hidden), 1);
+                self.output(names::LOGITS, scores.reshape(shape![Batch, Choices]), Meaning::SoftmaxLogits);
+            }
+            TextClassification | TokenClassification => {
+                let logits = head(hidden);
+                self.output(names::LOGITS, logits, self.meaning_of_classes(logits.width()));
+            }
+            _ if self.request.last_logits => {
+                let last = hidden.pick(forward.tokens() - 1).unsqueeze(1);
+                self.output(names::LOGITS, head(last), Meaning::SoftmaxLogits);
+            }
+            _ => self.output(names::LOGITS, head(hidden), Meaning::SoftmaxLogits),
+        }
+    }
+
+    /// How consumers read a classifier's output.
+    fn meaning_of_classes(&self, num_labels: usize) -> Meaning {
+        match self.trunk.config().get("problem_type").as_str() {
+            Some("multi_label_classification") => Meaning::SigmoidLogits,
+            Some("regression") => Meaning::Scores,
+            _ if num_labels == 1 => Meaning::Scores,
+            _ => Meaning::SoftmaxLogits,
+        }
+    }
+
+    /// Notes a problem unless the head gave `width` numbers.
+    fn with_width(&self, scores: Tensor<'g>, width: usize) -> Tensor<'g> {
+        if scores.width() != width {
+            let problem = format!("a {} head has {width} outputs, and this has {}", self.task, scores.width());
+            self.trunk.config().fail(Error::input(problem).with_hint("check --task"));
+        }
+        scores
+    }
+
+    /// The layers declared the cache's inputs as they ran.
+    fn cache_ports(&mut self, forward: &Forward<'g>) {
+        let recorded = forward.recorded.borrow();
+        for past in &recorded.pasts {
+            self.state(&format!("{}{}", names::PAST, past.name), Meaning::Past(past.kind));
+        }
+        for present in &recorded.presents {
+            let meaning = Meaning::Present { kind: present.kind, feeds: format!("{}{}", names::PAST, present.name) };
+            self.output(&format!("{}{}", names::PRESENT, present.name), present.tensor, meaning);
+        }
+    }
+
+    fn extra_outputs(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) {
+        let (wanted, recorded) = (&self.request.outputs, forward.recorded.borrow());
+        if wanted.contains(&Extra::PoolerOutput) {
+            self.output(names::POOLER_OUTPUT, heads::pooled(&self.trunk, hidden), Meaning::Embedding);
+        }
+        if wanted.contains(&Extra::HiddenStates) {
+            for (index, &states) in recorded.layer_inputs.iter().chain([&hidden]).enumerate() {
+                self.output(&format!("{}{index}", names::HIDDEN_STATES), states, Meaning::LayerHidden);
+            }
+        }
+        if wanted.contains(&Extra::Attentions) {
+            for (index, &probabilities) in recorded.attentions.iter().enumerate() {
+                self.output(&format!("{}{index}", names::ATTENTIONS), probabilities, Meaning::LayerAttention);
+            }
+        }
+    }
+
+    fn input(&mut self, name: &str, dtype: Dtype, shape: Vec<Dim>, meaning: Meaning) -> Tensor<'g> {
+        self.state(name, meaning);
+        self.trunk.g.input(name, dtype, shape)
+    }
+
+    fn output(&mut self, name: &str, value: Tensor<'g>, meaning: Meaning) {
+        self.state(name, meaning);
+        self.trunk.g.output(name, value);
+    }
+
+    fn state(&mut self, name: &str, meaning: Meaning) {
+        let earlier = self.meanings.insert(name.into(), meaning.clone());
+        // Only a home-made head can take a name that is already in use.
+        if earlier.is_some_and(|earlier| earlier != meaning || earlier == Meaning::Scores) {
+            let error = Error::input(format!("two of the model's inputs and outputs are called {name}"));
+            self.trunk.config().fail(error.with_hint("give the --head another name"));
+        }
     }
 }

@@ -3,11 +3,13 @@
 use lockstep_error::{Error, Result};
 use lockstep_interface::Task::{self, *};
 
-use crate::scope::Context;
-use crate::{Audit, Request};
+use crate::audit::names::{head_is_stored, is_stored};
+use crate::context::Context;
+use crate::family::{Kind, TaskHead};
+use crate::{Request, labels};
 
 /// Endings of transformers' class names. The first that matches counts.
-const CLASSES: [(&str, Task); 13] = [
+const CLASS_ENDINGS: [(&str, Task); 13] = [
     ("ForMaskedLM", FillMask),
     ("ForPreTraining", FillMask),
     ("ForSequenceClassification", TextClassification),
@@ -22,104 +24,144 @@ const CLASSES: [(&str, Task); 13] = [
     ("LMHeadModel", TextGenerationWithPast),
     ("Model", FeatureExtraction),
 ];
-const SETTLE_IT: &str = "pass --task, or describe a home-made head with --head NAME=PREFIX:cls|pooler|mean|tokens";
+const TASK_HINT: &str = "pass --task, or describe a home-made head with --head NAME=LAYERS:cls|pooler|mean|tokens";
 
-/// The task, and a note if it had to be read from the tensors.
-pub fn settle(cx: &Context<'_>, request: &Request) -> Result<(Task, Option<String>)> {
-    let (task, note) = match request.task {
-        Some(task) if request.heads.is_empty() => (task, None),
-        _ if !request.heads.is_empty() => (FeatureExtraction, None),
-        _ if cx.description.modules.len() > 1 => (SentenceEmbedding, None),
-        _ => infer(cx)?,
-    };
-    if task != SentenceEmbedding && !cx.family.tasks().any(|own| own == task) {
-        let tasks: Vec<_> = cx.family.tasks().map(|task| task.to_string()).collect();
-        return Err(Error::input(format!("{} is not exported for {task}", cx.family.name))
+pub struct Settled {
+    pub task: Task,
+    /// Whether only the tensors said so.
+    pub is_guess: bool,
+}
+
+pub fn settle(context: &Context<'_>, request: &Request) -> Result<Settled> {
+    let settled = choose(context, request)?;
+    let (family, task) = (context.family, settled.task);
+    if task != SentenceEmbedding && !family.tasks().any(|own| own == task) {
+        let tasks: Vec<_> = family.tasks().map(|task| task.to_string()).collect();
+        return Err(Error::input(format!("{} is not exported for {task}", family.name))
             .with_hint(format!("pass --task with one of {}", tasks.join(", "))));
     }
-    Ok((task, note))
-}
-
-/// Layers beside a head that was only guessed show a home-made module, whose forward pass cannot be known.
-pub fn check_guess(task: Task, audit: &Audit) -> Result<()> {
-    let strangers: Vec<_> = audit.left_out.iter().filter(|name| !name.contains("transitions")).cloned().collect();
-    if task == FeatureExtraction || strangers.is_empty() {
-        return Ok(());
+    if request.last_logits && !task.generates() {
+        return Err(Error::input(format!("--last-logits is for generation, and the task is {task}")));
     }
-    let names = Audit::shorten(&strangers);
-    Err(Error::input(format!("the checkpoint looks like {task}, but also has {names}")).with_hint(SETTLE_IT))
+    Ok(settled)
 }
 
-fn infer(cx: &Context<'_>) -> Result<(Task, Option<String>)> {
-    let class = cx.config.get("architectures")[0].as_str();
-    let stated =
-        class.and_then(|class| CLASSES.iter().find(|(ending, _)| class.ends_with(ending))).map(|(_, task)| *task);
-    // XLNet generates without a cache.
-    let without_cache = cx.family.tasks().any(|task| task == TextGeneration)
-        && !cx.family.tasks().any(|task| task == TextGenerationWithPast);
-    let stated = stated.map(|task| if task == TextGenerationWithPast && without_cache { TextGeneration } else { task });
+/// Whether a head for this task comes with pretrained weights, rather than from fine-tuning.
+pub fn is_pretraining(task: Task) -> bool {
+    task.generates() || matches!(task, FillMask | NextSentencePrediction)
+}
 
-    let has = |module: &str| {
-        let start = format!("{}{module}", cx.prefixes.root);
-        cx.weights.iter().any(|(name, _)| name.starts_with(&start))
-    };
-    let stored: Vec<Task> = cx.family.heads.iter().filter(|(_, module)| has(module)).map(|(task, _)| *task).collect();
-    let mut tuned: Vec<Task> = stored.iter().copied().filter(|&task| !is_pretraining(task)).collect();
-    let generation = cx.family.tasks().find(|task| task.generates());
+fn choose(context: &Context<'_>, request: &Request) -> Result<Settled> {
+    let stated = |task| Ok(Settled { task, is_guess: false });
+    // Home-made heads take the place of the task's outputs, over a trunk with its usual inputs.
+    if !request.heads.is_empty() {
+        return stated(FeatureExtraction);
+    }
+    if let Some(task) = request.task {
+        return stated(task);
+    }
+    let modules = &context.description.modules;
+    if modules.iter().any(|module| module.kind == "SpladePooling") {
+        return Err(Error::input("the module SpladePooling is not implemented").within("modules.json").with_hint(
+            "pass --task fill-mask to export the logits that it pools, and pool them yourself as its config says",
+        ));
+    }
+    if modules.len() > 1 {
+        return stated(SentenceEmbedding);
+    }
 
-    let has_own_head = class.is_some_and(|class| class.ends_with("ForMaskedLM"))
-        && cx.family.pretraining_heads.iter().any(|head| has(head));
-
-    // A config often comes from the model that was fine-tuned, and then names its pretraining head.
-    let task = match stated {
-        Some(task) if !is_pretraining(task) || task == NextSentencePrediction => return Ok((task, None)),
-        Some(task) if tuned.is_empty() && (stored.contains(&task) || task.generates() || has_own_head) => {
-            return Ok((task, None));
-        }
-        None if class.is_some() && !stored.is_empty() => {
-            let class = class.unwrap_or_default();
-            return Err(Error::input(format!("the class {class} is not one whose head is known")).with_hint(SETTLE_IT));
-        }
-        _ => {
-            narrow_classifier(cx, &mut tuned);
-            let wraps_trunk = cx.prefixes.root != cx.prefixes.trunk || cx.family.base.is_empty();
-            match tuned[..] {
-                [] => stored
-                    .first()
-                    .copied()
-                    .or(generation.filter(|_| wraps_trunk && cx.family.caches()))
-                    .unwrap_or(FeatureExtraction),
-                [only] => only,
-                _ => {
-                    let tasks: Vec<_> = tuned.iter().map(Task::to_string).collect();
-                    return Err(Error::input(format!("the checkpoint's tensors fit {}", tasks.join(" and ")))
-                        .with_hint(SETTLE_IT));
-                }
+    let heads = context.family.layout.heads;
+    let stored: Vec<&TaskHead> = heads.iter().filter(|head| head_is_stored(context, head.modules)).collect();
+    if let Some(class) = context.config.get("architectures")[0].as_str() {
+        match task_of_class(context, class) {
+            Some(task) if is_borne_out(context, class, task, &stored) => return stated(task),
+            None if !stored.is_empty() => {
+                let problem = format!("the class {class} is not one whose head is known");
+                return Err(Error::input(problem).with_hint(TASK_HINT));
             }
+            _ => {}
         }
-    };
-    Ok((task, Some(format!("the tensors present make the task {task}; --task overrides this"))))
+    }
+    Ok(Settled { task: guess(context, &stored)?, is_guess: true })
+}
+
+fn task_of_class(context: &Context<'_>, class: &str) -> Option<Task> {
+    let (_, task) = *CLASS_ENDINGS.iter().find(|(ending, _)| class.ends_with(ending))?;
+    let supports = |task| context.family.tasks().any(|own| own == task);
+    let generates_without_cache = supports(TextGeneration) && !supports(TextGenerationWithPast);
+    Some(if task == TextGenerationWithPast && generates_without_cache { TextGeneration } else { task })
+}
+
+/// A config often comes from the model that was fine-tuned, and then names its pretraining head. Such a class is
+/// believed only if the tensors agree.
+fn is_borne_out(context: &Context<'_>, class: &str, task: Task, stored: &[&TaskHead]) -> bool {
+    if task != FillMask && !task.generates() {
+        return true;
+    }
+    if stored.iter().any(|head| !is_pretraining(head.task)) {
+        return false;
+    }
+    let has_head = stored.iter().any(|head| head.task == task);
+    // A head that generates may be wholly tied, and so leave no tensor.
+    let needs_no_tensors = task.generates();
+    let has_other_masked_lm =
+        class.ends_with("ForMaskedLM") && context.family.layout.pretraining.iter().any(|name| is_stored(context, name));
+    has_head || needs_no_tensors || has_other_masked_lm
+}
+
+/// The one fine-tuned head that is stored, or else the pretraining head, or else the trunk alone.
+fn guess(context: &Context<'_>, stored: &[&TaskHead]) -> Result<Task> {
+    match fine_tuned_tasks(context, stored)[..] {
+        [only] => return Ok(only),
+        [] => {}
+        ref several => {
+            let tasks: Vec<_> = several.iter().map(Task::to_string).collect();
+            let problem = format!("the checkpoint's tensors fit {}", tasks.join(" and "));
+            return Err(Error::input(problem).with_hint(TASK_HINT));
+        }
+    }
+    if let Some(head) = stored.first() {
+        return Ok(head.task);
+    }
+    // A trunk under its base model's prefix was saved from a model with a head, which left no tensor if it was tied.
+    let (family, prefixes) = (context.family, &context.prefixes);
+    let may_have_tied_head = prefixes.root != prefixes.trunk || family.layout.base_model_prefix.is_empty();
+    if may_have_tied_head && !matches!(family.kind, Kind::Encoder) {
+        return Ok(family.tasks().find(|task| task.generates()).unwrap_or(FeatureExtraction));
+    }
+    Ok(FeatureExtraction)
 }
 
 /// One `classifier` may score texts, tokens or choices. What is stored beside it tells which.
-fn narrow_classifier(cx: &Context<'_>, tasks: &mut Vec<Task>) {
-    if tasks.iter().any(|&task| task != MultipleChoice) {
+fn fine_tuned_tasks(context: &Context<'_>, stored: &[&TaskHead]) -> Vec<Task> {
+    let is_part_of_another = |head: &TaskHead| {
+        stored.iter().any(|other| other.modules.len() > head.modules.len() && other.modules.ends_with(head.modules))
+    };
+    let fine_tuned = stored.iter().filter(|head| !is_pretraining(head.task) && !is_part_of_another(head));
+    let mut tasks: Vec<Task> = fine_tuned.map(|head| head.task).collect();
+    if tasks.len() > 1 {
         tasks.retain(|&task| task != MultipleChoice);
     }
     if tasks.contains(&TextClassification) && tasks.contains(&TokenClassification) {
-        let mut labels = cx.config.get("id2label").as_object().into_iter().flat_map(|labels| labels.values());
-        let tags =
-            labels.any(|label| label.as_str().is_some_and(|label| label.starts_with("B-") || label.starts_with("I-")));
-        let mentions = |part: &str| cx.weights.iter().any(|(name, _)| name.contains(part));
-        let pools = ["pooler.", "pre_classifier.", "out_proj."].into_iter().any(mentions);
-        if tags || mentions("transitions") || (!pools && cx.family.pooler.is_some()) {
-            tasks.retain(|&task| task != TextClassification);
-        } else if pools {
-            tasks.retain(|&task| task != TokenClassification);
+        match has_pooler(context) {
+            _ if looks_like_tagger(context) => tasks.retain(|&task| task != TextClassification),
+            Some(false) => tasks.retain(|&task| task != TextClassification),
+            Some(true) => tasks.retain(|&task| task != TokenClassification),
+            None => {}
         }
     }
+    tasks
 }
 
-fn is_pretraining(task: Task) -> bool {
-    task.generates() || matches!(task, FillMask | NextSentencePrediction)
+/// Nothing for a family that never has one.
+fn has_pooler(context: &Context<'_>) -> Option<bool> {
+    let weight = format!("{}{}.weight", context.prefixes.trunk, context.family.layout.pooler?);
+    Some(context.weights.get(&weight).is_some())
+}
+
+/// Whether the labels are BIO tags, or the checkpoint has a CRF's transitions.
+fn looks_like_tagger(context: &Context<'_>) -> bool {
+    let labels = labels::from_config(&context.description.config).unwrap_or_default();
+    let has_tags = labels.iter().any(|label| label.starts_with("B-") || label.starts_with("I-"));
+    has_tags || context.weights.iter().any(|(name, _)| name.contains("transitions"))
 }

@@ -80,7 +80,7 @@ fn a_home_made_module_exports_its_trunk_or_the_heads_that_are_named() {
     let heads = "--head intents=intent:pooler --head tags=slots:tokens --head mean=slots:mean --head first=slots:cls";
     assert!(
         sandbox
-            .run(0, &format!("convert @checkpoints/home-made.pt out {heads}"))
+            .run(0, &format!("convert @checkpoints/home-made.pt out {heads} --leave-out crf"))
             .stderr
             .contains("export: crf.transitions\n")
     );

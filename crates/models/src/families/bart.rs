@@ -1,130 +1,187 @@
 //! BART: an encoder and a decoder of BERT's layers.
 
-use lockstep_graph::{AttentionMask, Tensor, shape};
+use lockstep_graph::{Tensor, shape};
 use lockstep_interface::Task::{self, *};
 
-use super::bert::{Layer, Names};
-use super::{Family, Kind};
+use super::bert::{self, LayerNames, LayerSizes};
 use crate::activation::Activation;
+use crate::config::Config;
+use crate::config::keys::{Keys, OFF, alias, refuse_before_5};
+use crate::config::version::Readings;
+use crate::context::Context;
+use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::forward::{EncoderOutput, Forward};
 use crate::heads;
-use crate::pass::Pass;
+use crate::layers::{self, Attention, Layer, Linear, Norm, Projections, Residual};
 use crate::scope::Scope;
 
 pub const BART: Family = Family {
     name: "BART",
     model_type: "bart",
     tokenizer_class: "RobertaTokenizer",
-    defaults: r#"{"max_position_embeddings": 1024, "d_model": 1024, "activation_function": "gelu",
-        "encoder_layers": 12, "encoder_ffn_dim": 4096, "encoder_attention_heads": 16,
-        "decoder_layers": 12, "decoder_ffn_dim": 4096, "decoder_attention_heads": 16,
-        "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2, "tie_word_embeddings": true}"#,
-    aliases: &[],
-    base: "model",
-    anchor: "encoder.layers.0.self_attn.q_proj.weight",
-    tables: &["shared", "encoder.embed_tokens", "decoder.embed_tokens"],
-    pooler: None,
-    // Left by the conversion from fairseq.
-    unused: &[".encoder.version", ".decoder.version"],
-    pretraining_heads: &["lm_head", "final_logits_bias"],
-    heads: &[
-        (Text2textGenerationWithPast, "final_logits_bias"),
-        (TextClassification, "classification_head."),
-        (QuestionAnswering, "qa_outputs."),
-    ],
+    keys: &[layers::ENCODER_DECODER_KEYS, KEYS],
+    layout: TensorLayout {
+        base_model_prefix: "model",
+        anchor: "encoder.layers.0.self_attn.q_proj.weight",
+        input_embeddings: "shared",
+        tied_embeddings: &["encoder.embed_tokens", "decoder.embed_tokens"],
+        output_embeddings: "lm_head",
+        pooler: None,
+        // Left by the conversion from fairseq.
+        optional: &["encoder.version", "decoder.version"],
+        pretraining: &["lm_head"],
+        heads: &[
+            task_head(Text2textGenerationWithPast, &["lm_head", "final_logits_bias"]),
+            task_head(TextClassification, &["classification_head.dense", "classification_head.out_proj"]),
+            task_head(QuestionAnswering, &["qa_outputs"]),
+        ],
+        other_heads: &[],
+    },
     kind: Kind::EncoderDecoder { encoder, decoder },
-    takes_segments: |_| false,
+    facts,
     trunk,
     head,
 };
 
-const NAMES: Names = Names {
+const KEYS: Keys = Keys {
+    implemented: r#"{"max_position_embeddings": 1024, "d_model": 1024, "activation_function": "gelu",
+        "encoder_layers": 12, "encoder_ffn_dim": 4096, "encoder_attention_heads": 16, "num_hidden_layers": null,
+        "decoder_layers": 12, "decoder_ffn_dim": 4096, "decoder_attention_heads": 16, "scale_embedding": false,
+        "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}"#,
+    aliases: &[alias("hidden_size", "d_model"), alias("num_attention_heads", "encoder_attention_heads")],
+    refused: &[refuse_before_5("tie_encoder_decoder", OFF)],
+    harmless: &[
+        // Only `BartForCausalLM` uses it, which has no encoder and is not exported.
+        "is_decoder",
+        // Generation.
+        "force_bos_token_to_be_generated",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        // Training.
+        "activation_dropout",
+        "attention_dropout",
+        "classifier_dropout",
+        "decoder_layerdrop",
+        "dropout",
+        "encoder_layerdrop",
+        "init_std",
+    ],
+    ..Keys::NONE
+};
+
+const NAMES: LayerNames = LayerNames {
     query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    mix: "self_attn.out_proj",
-    mix_norm: "self_attn_layer_norm",
-    up: "fc1",
-    activated: "activation_fn",
-    down: "fc2",
-    norm: "final_layer_norm",
+    attention_output: "self_attn.out_proj",
+    attention_norm: "self_attn_layer_norm",
+    intermediate: "fc1",
+    activation: "activation_fn",
+    output: "fc2",
+    output_norm: "final_layer_norm",
 };
 const EPSILON: f64 = 1e-5;
 /// The position table starts with two rows that nothing reads.
 const POSITION_OFFSET: usize = 2;
 
-/// Outside generation, the decoder reads the same text, one token behind.
-fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let start = w.g.int(i64::from(token(w, "decoder_start_token_id"))).expand(shape![pass.ids.dim(0), 1]);
-    let ids = w.g.concat(&[start, pass.ids], 1).narrow(1, 0, pass.tokens());
-    let source = encoder(w, &Pass::new(pass.ids, pass.mask));
-    let behind = Pass { source: Some((source, pass.mask)), ..Pass::new(ids, None) };
-    let x = decoder(w, &behind);
-    pass.trace.swap(&behind.trace);
+fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
+    let config = &context.config;
+    FamilyFacts {
+        positions: Some(config.size("max_position_embeddings")),
+        required_token: (task == TextClassification).then(|| config.required_token("eos_token_id")),
+        ..FamilyFacts::default()
+    }
+}
+
+/// `BartModel`. Outside generation, the decoder reads the same text, one token behind.
+fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let Forward { input_ids, attention_mask, .. } = *forward;
+    let start_token = i64::from(scope.config().required_token("decoder_start_token_id"));
+    let start = scope.g.int(start_token).expand(shape![input_ids.dim(0), 1]);
+    let shifted_right = scope.g.concat(&[start, input_ids], 1).narrow(1, 0, forward.tokens());
+
+    let hidden_states = encoder(scope, &Forward::new(input_ids, attention_mask));
+    let decoder_forward = Forward::new(shifted_right, None);
+    let x = decoder(scope, &decoder_forward, EncoderOutput { hidden_states, attention_mask });
+    // `hidden_states` and `attentions` are the decoder's.
+    forward.recorded.swap(&decoder_forward.recorded);
     x
 }
 
-fn encoder<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let (w, layer) = (w.at("encoder"), layer(w, "encoder"));
-    (0..w.config().layers("encoder_layers"))
-        .fold(embeddings(&w, pass), |x, index| pass.hidden(layer.run(&w.at("layers").at(index), pass, x, pass.sight())))
+/// `BartEncoder`
+fn encoder<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let (scope, config) = (scope.at("encoder"), scope.config());
+    let layer = layer(config, "encoder_attention_heads", "encoder_ffn_dim");
+    let x = embeddings(&scope, forward);
+    layer.stack(&scope.at("layers"), forward, x, forward.bidirectional_mask(), encoder_layers(config))
 }
 
-fn decoder<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let (w, layer) = (w.at("decoder"), layer(w, "decoder"));
-    (0..w.config().layers("decoder_layers")).fold(embeddings(&w, pass), |x, index| {
-        let (w, scale) = (w.at("layers").at(index), layer.scale(x));
-        let x =
-            layer.mix(&w, x, pass.attend(layer.project(&w, x), scale, AttentionMask { causal: true, ..pass.sight() }));
-        let cross = w.at("encoder_attn");
-        let project = |name, x: Tensor<'g>| cross.linear(name, x, x.width()).split_heads(layer.heads);
-        let mixed = pass.attend_to_source(project("q_proj", x), scale, |source| {
-            ["k_proj", "v_proj"].map(|name| project(name, source))
-        });
-        let x = w.layer_norm("encoder_attn_layer_norm", cross.linear("out_proj", mixed, x.width()) + x, EPSILON);
-        pass.hidden(layer.feed_forward(&w, x))
-    })
+/// transformers 5 made `num_hidden_layers` an alias. Before that it was a copy, which nothing kept up to date.
+fn encoder_layers(config: &Config<'_>) -> usize {
+    let in_4 = config.layers("encoder_layers");
+    let in_5 = if config.has("num_hidden_layers") { config.layers("num_hidden_layers") } else { in_4 };
+    let keys = ["num_hidden_layers", "encoder_layers"];
+    config.by_version(&keys, Readings { in_4, in_5 }, |count| format!("gives the encoder {count} layers"))
 }
 
-fn embeddings<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let config = w.config();
-    // Switches of older configs, which make another architecture.
-    config.forbid(&["normalize_before", "add_final_layer_norm", "static_position_embeddings"]);
-    let (width, positions) = (config.size("d_model"), config.size("max_position_embeddings"));
-    w.cx.facts.borrow_mut().positions = Some(positions);
-    let mut x = w.embed_tokens("embed_tokens", pass.ids, width);
-    if config.flag("scale_embedding") {
-        x = x * (width as f64).sqrt();
+/// `BartDecoder`
+fn decoder<'g>(scope: &Scope<'g>, forward: &Forward<'g>, encoder: EncoderOutput<'g>) -> Tensor<'g> {
+    let (scope, config) = (scope.at("decoder"), scope.config());
+    let layer = layer(config, "decoder_attention_heads", "decoder_ffn_dim");
+    let cross_attention = Attention {
+        module: "encoder_attn",
+        projections: Projections::separate(["q_proj", "k_proj", "v_proj"], true),
+        output_projection: Linear::new("out_proj"),
+        ..layer.attention
+    };
+    let cross_residual = Residual::PostNorm(Norm::layer("encoder_attn_layer_norm", EPSILON));
+    let mask = layers::causal_mask(config, forward, None);
+
+    let mut x = embeddings(&scope, forward);
+    for index in 0..config.layers("decoder_layers") {
+        let scope = scope.at("layers").at(index);
+        x = layer.self_attention(&scope, forward, x, mask, None);
+        x = cross_residual.around(&scope, x, |x| cross_attention.forward_cross(&scope, forward, x, encoder));
+        x = layer.feed_forward(&scope, x);
     }
-    x = x + w.embedding("embed_positions", pass.positions() + POSITION_OFFSET, [positions + POSITION_OFFSET, width]);
-    pass.hidden(w.layer_norm("layernorm_embedding", x, EPSILON))
+    x
 }
 
-fn layer(w: &Scope<'_>, side: &str) -> Layer {
-    let config = w.config();
-    Layer {
-        names: NAMES,
-        heads: config.heads(&format!("{side}_attention_heads"), config.size("d_model")),
-        inner: config.size(&format!("{side}_ffn_dim")),
+fn embeddings<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let config = scope.config();
+    let (d_model, rows) = (config.size("d_model"), config.size("max_position_embeddings") + POSITION_OFFSET);
+    let mut x = scope.embed_tokens("embed_tokens", forward.input_ids, d_model);
+    if config.flag("scale_embedding") {
+        x = x * (d_model as f64).sqrt();
+    }
+    x = x + scope.embedding("embed_positions", forward.positions() + POSITION_OFFSET, rows, d_model);
+    scope.layer_norm("layernorm_embedding", x, EPSILON)
+}
+
+fn layer(config: &Config<'_>, heads_key: &str, ffn_key: &str) -> Layer {
+    let hidden_size = config.size("d_model");
+    let sizes = LayerSizes {
+        hidden_size,
+        num_heads: config.heads(heads_key, hidden_size),
+        intermediate_size: config.size(ffn_key),
         activation: config.activation("activation_function"),
         epsilon: EPSILON,
-    }
+    };
+    bert::layer(&NAMES, &sizes)
 }
 
-fn token(w: &Scope<'_>, key: &str) -> u32 {
-    w.config().token(key).unwrap_or_else(|| w.config().refuse(key, "is not a token's id", 0))
-}
-
-fn head<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
+fn head<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
     match task {
         TextClassification => {
-            let end = token(w, "eos_token_id");
-            w.cx.facts.borrow_mut().required_token = Some(end);
-            let last = x.pick(heads::last(pass.ids.equals(i64::from(end))));
-            heads::two_layers(&w.at("classification_head"), ["dense", "out_proj"], last, Activation::Tanh)
+            let is_eos = forward.input_ids.equals(i64::from(scope.config().required_token("eos_token_id")));
+            heads::classification_head(&scope.at("classification_head"), x.pick(heads::last(is_eos)), Activation::Tanh)
         }
-        QuestionAnswering => heads::per_token(w, x, task),
+        QuestionAnswering => heads::per_token(scope, x, task),
         _ => {
-            let logits = w.unembed("lm_head", x, &[]);
-            let (bias, count) = ("final_logits_bias", logits.width());
-            if w.has(bias) { logits + w.weight_as(bias, &[1, count], &[count]) } else { logits }
+            let logits = scope.lm_head("lm_head", x, None);
+            // transformers takes zeros for it where it is not stored.
+            if !scope.has("final_logits_bias") {
+                return logits;
+            }
+            logits + scope.weight_as("final_logits_bias", &[1, logits.width()], &[logits.width()])
         }
     }
 }

@@ -1,151 +1,185 @@
 //! BERT, and the embeddings and post-norm layer that its descendants share.
 
-use lockstep_graph::{AttentionMask, Tensor};
+use lockstep_graph::Tensor;
 use lockstep_interface::Task::{self, *};
 
-use super::{Family, Kind};
 use crate::activation::Activation;
 use crate::config::Config;
+use crate::config::keys::{Keys, NOT_CAUSAL, OFF, Refused, refuse};
+use crate::context::Context;
+use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::forward::Forward;
 use crate::heads;
-use crate::pass::Pass;
+use crate::layers::{Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
 use crate::scope::Scope;
 
 pub const BERT: Family = Family {
     name: "BERT",
     model_type: "bert",
     tokenizer_class: "BertTokenizer",
-    defaults: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
-        "hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12,
-        "pad_token_id": 0, "tie_word_embeddings": true}"#,
-    aliases: &[],
-    base: "bert",
-    anchor: "encoder.layer.0.attention.self.query.weight",
-    tables: &["embeddings.word_embeddings"],
-    pooler: Some("pooler.dense"),
-    unused: &[],
-    pretraining_heads: &["cls"],
-    heads: &[
-        (FillMask, "cls.predictions."),
-        (TextClassification, "classifier."),
-        (TokenClassification, "classifier."),
-        (QuestionAnswering, "qa_outputs."),
-        (MultipleChoice, "classifier."),
-        (NextSentencePrediction, "cls.seq_relationship."),
-    ],
+    keys: &[LAYER_KEYS, MODEL_KEYS],
+    layout: TensorLayout {
+        base_model_prefix: "bert",
+        anchor: "encoder.layer.0.attention.self.query.weight",
+        input_embeddings: "embeddings.word_embeddings",
+        tied_embeddings: &[],
+        output_embeddings: "cls.predictions.decoder",
+        pooler: Some("pooler.dense"),
+        optional: &[],
+        pretraining: &["cls.predictions.bias"],
+        heads: &[
+            task_head(FillMask, MLM_MODULES),
+            task_head(TextClassification, &["classifier"]),
+            task_head(TokenClassification, &["classifier"]),
+            task_head(QuestionAnswering, &["qa_outputs"]),
+            task_head(MultipleChoice, &["classifier"]),
+            task_head(NextSentencePrediction, &["cls.seq_relationship"]),
+        ],
+        other_heads: &[],
+    },
     kind: Kind::Encoder,
-    takes_segments: |_| true,
+    facts,
     trunk,
     head,
 };
 
-pub const NAMES: Names = Names {
-    query_key_value: ["attention.self.query", "attention.self.key", "attention.self.value"],
-    mix: "attention.output.dense",
-    mix_norm: "attention.output.LayerNorm",
-    up: "intermediate.dense",
-    activated: "intermediate",
-    down: "output.dense",
-    norm: "output.LayerNorm",
+pub const MLM_MODULES: &[&str] =
+    &["cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions.decoder"];
+
+/// What every family reads whose layers are BERT's.
+pub const LAYER_KEYS: Keys = Keys {
+    implemented: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
+        "hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}"#,
+    // Having an `embedding_size` only skips a check that the heads divide the width.
+    harmless: &["attention_probs_dropout_prob", "hidden_dropout_prob", "embedding_size"],
+    ..Keys::NONE
 };
 
-fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    encoder(w, pass, embeddings(w, pass, pass.positions(), w.config().size("hidden_size")))
+/// What `BertModel` and its copies add to that.
+pub const MODEL_KEYS: Keys = Keys {
+    implemented: r#"{"type_vocab_size": 2, "pad_token_id": 0}"#,
+    refused: &[refuse("is_decoder", OFF), refuse("add_cross_attention", OFF), NOT_CAUSAL, ABSOLUTE_POSITIONS],
+    harmless: &["classifier_dropout"],
+    ..Keys::NONE
+};
+
+/// transformers 5 ignores the key, and so runs such a model wrongly even after saving it again.
+pub const ABSOLUTE_POSITIONS: Refused = refuse("position_embedding_type", r#"["absolute"]"#);
+
+/// What a family calls the modules of a post-norm layer.
+pub struct LayerNames {
+    pub query_key_value: [&'static str; 3],
+    pub attention_output: &'static str,
+    pub attention_norm: &'static str,
+    pub intermediate: &'static str,
+    pub activation: &'static str,
+    pub output: &'static str,
+    pub output_norm: &'static str,
 }
 
-/// The sum of the token, segment and position embeddings, normalised.
-pub fn embeddings<'g>(w: &Scope<'g>, pass: &Pass<'g>, positions: Tensor<'g>, width: usize) -> Tensor<'g> {
-    let (w, config) = (w.at("embeddings"), w.config());
-    config.forbid(&["is_decoder", "add_cross_attention"]);
-    config.choice("position_embedding_type", &["absolute"]);
-    let x = add_segments(&w, pass, w.embed_tokens("word_embeddings", pass.ids, width));
-    w.layer_norm("LayerNorm", add_positions(&w, x, positions), config.number("layer_norm_eps"))
-}
-
-pub fn add_segments<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    let Some(count) = w.config().optional_size("type_vocab_size") else { return x };
-    w.cx.facts.borrow_mut().segments *= count;
-    x + w.embedding("token_type_embeddings", pass.segments.unwrap_or(w.g.int(0)), [count, x.width()])
-}
-
-pub fn add_positions<'g>(w: &Scope<'g>, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
-    let count = w.config().size("max_position_embeddings");
-    w.cx.facts.borrow_mut().positions.get_or_insert(count);
-    x + w.embedding("position_embeddings", positions, [count, x.width()])
-}
-
-pub fn encoder<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    Layer::new(w.config(), NAMES).stack(&w.at("encoder.layer"), pass, x, pass.sight())
-}
-
-/// Attention and a feed-forward block, each followed by a residual sum and a norm.
-pub struct Layer {
-    pub names: Names,
-    pub heads: usize,
-    pub inner: usize,
+pub struct LayerSizes {
+    pub hidden_size: usize,
+    pub num_heads: usize,
+    pub intermediate_size: usize,
     pub activation: Activation,
     pub epsilon: f64,
 }
 
-/// What a family calls a layer's modules.
-pub struct Names {
-    pub query_key_value: [&'static str; 3],
-    pub mix: &'static str,
-    pub mix_norm: &'static str,
-    pub up: &'static str,
-    pub activated: &'static str,
-    pub down: &'static str,
-    pub norm: &'static str,
-}
+pub const NAMES: LayerNames = LayerNames {
+    query_key_value: ["attention.self.query", "attention.self.key", "attention.self.value"],
+    attention_output: "attention.output.dense",
+    attention_norm: "attention.output.LayerNorm",
+    intermediate: "intermediate.dense",
+    activation: "intermediate",
+    output: "output.dense",
+    output_norm: "output.LayerNorm",
+};
 
-impl Layer {
-    pub fn new(config: &Config<'_>, names: Names) -> Self {
+impl LayerSizes {
+    /// From [`LAYER_KEYS`].
+    pub fn of(config: &Config<'_>) -> Self {
+        let hidden_size = config.size("hidden_size");
         Self {
-            names,
-            heads: config.heads("num_attention_heads", config.size("hidden_size")),
-            inner: config.size("intermediate_size"),
+            hidden_size,
+            num_heads: config.heads("num_attention_heads", hidden_size),
+            intermediate_size: config.size("intermediate_size"),
             activation: config.activation("hidden_act"),
             epsilon: config.number("layer_norm_eps"),
         }
     }
+}
 
-    pub fn stack<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: AttentionMask<'g>) -> Tensor<'g> {
-        let layers = 0..w.config().layers("num_hidden_layers");
-        layers.fold(pass.hidden(x), |x, index| pass.hidden(self.run(&w.at(index), pass, x, sight)))
-    }
-
-    pub fn run<'g>(&self, w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, sight: AttentionMask<'g>) -> Tensor<'g> {
-        let mixed = pass.attend(self.project(w, x), self.scale(x), sight);
-        self.feed_forward(w, self.mix(w, x, mixed))
-    }
-
-    pub fn project<'g>(&self, w: &Scope<'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
-        self.names.query_key_value.map(|name| w.linear(name, x, x.width()).split_heads(self.heads))
-    }
-
-    pub fn scale(&self, x: Tensor<'_>) -> f64 {
-        ((x.width() / self.heads) as f64).sqrt().recip()
-    }
-
-    pub fn mix<'g>(&self, w: &Scope<'g>, x: Tensor<'g>, mixed: Tensor<'g>) -> Tensor<'g> {
-        w.layer_norm(self.names.mix_norm, w.linear(self.names.mix, mixed, x.width()) + x, self.epsilon)
-    }
-
-    pub fn feed_forward<'g>(&self, w: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let up = w.name(self.names.activated, self.activation.of(w.linear(self.names.up, x, self.inner)));
-        w.layer_norm(self.names.norm, w.linear(self.names.down, up, x.width()) + x, self.epsilon)
+/// `BertLayer`
+pub fn layer(names: &LayerNames, sizes: &LayerSizes) -> Layer {
+    let projections = Projections::separate(names.query_key_value, true);
+    let head_dim = sizes.hidden_size / sizes.num_heads;
+    Layer {
+        attention: Attention::new("", projections, Linear::new(names.attention_output), sizes.num_heads, head_dim),
+        attention_residual: Residual::PostNorm(Norm::layer(names.attention_norm, sizes.epsilon)),
+        mlp: Mlp {
+            module: "",
+            up_projection: UpProjection::Plain(Linear::new(names.intermediate)),
+            activation: sizes.activation,
+            activation_module: Some(names.activation),
+            down_projection: Linear::new(names.output),
+            intermediate_size: sizes.intermediate_size,
+        },
+        mlp_residual: Residual::PostNorm(Norm::layer(names.output_norm, sizes.epsilon)),
     }
 }
 
-pub fn head<'g>(w: &Scope<'g>, _: &Pass<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
-    match task {
-        FillMask => {
-            let w = w.at("cls.predictions");
-            let x =
-                heads::transform(&w.at("transform"), ["dense", "LayerNorm"], x, w.config().activation("hidden_act"));
-            w.unembed("decoder", x, &["decoder.bias", "bias"])
-        }
-        TextClassification | MultipleChoice => w.project("classifier", heads::pooled(w, x), true),
-        NextSentencePrediction => w.linear("cls.seq_relationship", heads::pooled(w, x), 2),
-        _ => heads::per_token(w, x, task),
+pub fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
+    FamilyFacts {
+        positions: Some(context.config.size("max_position_embeddings")),
+        segments: context.config.size("type_vocab_size"),
+        // A sentence is one text, so all of it is in the first segment.
+        takes_segments: task != SentenceEmbedding,
+        ..FamilyFacts::default()
     }
+}
+
+/// `BertModel`
+fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let x = embeddings(scope, forward, forward.positions(), scope.config().size("hidden_size"));
+    encoder(scope, forward, x)
+}
+
+/// `BertEmbeddings`: the sum of the token, segment and position embeddings, normalised.
+pub fn embeddings<'g>(scope: &Scope<'g>, forward: &Forward<'g>, positions: Tensor<'g>, width: usize) -> Tensor<'g> {
+    let (scope, config) = (scope.at("embeddings"), scope.config());
+    let x = scope.embed_tokens("word_embeddings", forward.input_ids, width);
+    let x = add_positions(&scope, add_segments(&scope, forward, x), positions);
+    scope.layer_norm("LayerNorm", x, config.number("layer_norm_eps"))
+}
+
+pub fn add_segments<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    let segments = forward.token_type_ids.unwrap_or(scope.g.int(0));
+    x + scope.embedding("token_type_embeddings", segments, scope.config().size("type_vocab_size"), x.width())
+}
+
+pub fn add_positions<'g>(scope: &Scope<'g>, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
+    x + scope.embedding("position_embeddings", positions, scope.config().size("max_position_embeddings"), x.width())
+}
+
+/// `BertEncoder`
+pub fn encoder<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>) -> Tensor<'g> {
+    let config = scope.config();
+    let (layer, num_layers) = (layer(&NAMES, &LayerSizes::of(config)), config.layers("num_hidden_layers"));
+    layer.stack(&scope.at("encoder.layer"), forward, x, forward.bidirectional_mask(), num_layers)
+}
+
+pub fn head<'g>(scope: &Scope<'g>, _: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
+    match task {
+        FillMask => lm_prediction_head(scope, x, x.width()),
+        TextClassification | MultipleChoice => scope.project("classifier", heads::pooled(scope, x), true),
+        NextSentencePrediction => scope.linear("cls.seq_relationship", heads::pooled(scope, x), 2),
+        _ => heads::per_token(scope, x, task),
+    }
+}
+
+/// `BertLMPredictionHead`
+pub fn lm_prediction_head<'g>(scope: &Scope<'g>, x: Tensor<'g>, embedding_size: usize) -> Tensor<'g> {
+    let (scope, activation) = (scope.at("cls.predictions"), scope.config().activation("hidden_act"));
+    let x = heads::transform(&scope.at("transform"), "LayerNorm", x, embedding_size, activation);
+    heads::decoder_with_bias(&scope, x)
 }

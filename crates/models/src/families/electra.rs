@@ -3,54 +3,69 @@
 use lockstep_graph::Tensor;
 use lockstep_interface::Task::{self, *};
 
-use super::Family;
 use super::bert::{self, BERT};
 use crate::activation::Activation;
+use crate::config::keys::Keys;
+use crate::family::{Family, TensorLayout, task_head};
+use crate::forward::Forward;
 use crate::heads;
-use crate::pass::Pass;
 use crate::scope::Scope;
 
 pub const ELECTRA: Family = Family {
     name: "ELECTRA",
     model_type: "electra",
-    tokenizer_class: "BertTokenizer",
-    defaults: r#"{"embedding_size": 128, "hidden_size": 256, "num_hidden_layers": 12, "num_attention_heads": 4,
-        "intermediate_size": 1024, "hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2,
-        "layer_norm_eps": 1e-12, "summary_type": "first", "summary_use_proj": true, "summary_activation": "gelu",
-        "pad_token_id": 0, "tie_word_embeddings": true}"#,
-    base: "electra",
-    pooler: None,
-    // Checkpoints converted from TensorFlow hold it even where the widths are equal.
-    unused: &[".embeddings_project."],
-    pretraining_heads: &["generator_predictions", "generator_lm_head", "discriminator_predictions"],
-    heads: &[
-        (FillMask, "generator_predictions."),
-        (TextClassification, "classifier.out_proj."),
-        (TokenClassification, "classifier.weight"),
-        (QuestionAnswering, "qa_outputs."),
-        (MultipleChoice, "sequence_summary."),
-    ],
+    keys: &[bert::LAYER_KEYS, bert::MODEL_KEYS, heads::SUMMARY_KEYS, KEYS],
+    layout: TensorLayout {
+        base_model_prefix: "electra",
+        output_embeddings: "generator_lm_head",
+        pooler: None,
+        // Checkpoints converted from TensorFlow hold it even where the widths are equal.
+        optional: &["embeddings_project"],
+        pretraining: &["discriminator_predictions.dense", "discriminator_predictions.dense_prediction"],
+        heads: &[
+            task_head(
+                FillMask,
+                &["generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head"],
+            ),
+            task_head(TextClassification, &["classifier.dense", "classifier.out_proj"]),
+            task_head(TokenClassification, &["classifier"]),
+            task_head(QuestionAnswering, &["qa_outputs"]),
+            task_head(MultipleChoice, &["sequence_summary.summary", "classifier"]),
+        ],
+        ..BERT.layout
+    },
     trunk,
     head,
     ..BERT
 };
 
-fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let x = bert::embeddings(w, pass, pass.positions(), w.config().size("embedding_size"));
-    let width = w.config().size("hidden_size");
-    bert::encoder(w, pass, if x.width() == width { x } else { w.linear("embeddings_project", x, width) })
+const KEYS: Keys = Keys {
+    implemented: r#"{"embedding_size": 128, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024,
+        "summary_type": "first", "summary_activation": "gelu"}"#,
+    ..Keys::NONE
+};
+
+/// `ElectraModel`
+fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let config = scope.config();
+    let (embedding_size, hidden_size) = (config.size("embedding_size"), config.size("hidden_size"));
+    let mut x = bert::embeddings(scope, forward, forward.positions(), embedding_size);
+    if embedding_size != hidden_size {
+        x = scope.linear("embeddings_project", x, hidden_size);
+    }
+    bert::encoder(scope, forward, x)
 }
 
-fn head<'g>(w: &Scope<'g>, _: &Pass<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
+fn head<'g>(scope: &Scope<'g>, _: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
     match task {
         FillMask => {
-            let x = heads::transform(&w.at("generator_predictions"), ["dense", "LayerNorm"], x, Activation::Gelu);
-            w.unembed("generator_lm_head", x, &["generator_lm_head.bias"])
+            let embedding_size = scope.config().size("embedding_size");
+            let predictions = scope.at("generator_predictions");
+            let x = heads::transform(&predictions, "LayerNorm", x, embedding_size, Activation::Gelu);
+            heads::lm_head_with_bias(scope, "generator_lm_head", x)
         }
-        TextClassification => {
-            heads::two_layers(&w.at("classifier"), ["dense", "out_proj"], x.pick(0), Activation::Gelu)
-        }
-        MultipleChoice => w.project("classifier", heads::summary(w, x), true),
-        _ => heads::per_token(w, x, task),
+        TextClassification => heads::classification_head(&scope.at("classifier"), x.pick(0), Activation::Gelu),
+        MultipleChoice => scope.project("classifier", heads::sequence_summary(scope, x), true),
+        _ => heads::per_token(scope, x, task),
     }
 }

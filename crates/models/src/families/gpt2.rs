@@ -1,86 +1,122 @@
 //! GPT-2: causal pre-norm layers with learned positions.
 
-use lockstep_graph::{AttentionMask, Layout, Tensor};
+use lockstep_graph::Tensor;
 use lockstep_interface::Task::{self, *};
 
-use super::{Family, Kind};
+use crate::config::Config;
+use crate::config::keys::{Keys, OFF, alias, refuse};
+use crate::context::Context;
+use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::forward::Forward;
 use crate::heads;
-use crate::pass::Pass;
+use crate::layers::{self, Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
 use crate::scope::Scope;
 
 pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
     tokenizer_class: "GPT2Tokenizer",
-    defaults: r#"{"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "activation_function": "gelu_new",
-        "layer_norm_epsilon": 1e-5, "scale_attn_weights": true, "tie_word_embeddings": true}"#,
-    aliases: &[
-        ("hidden_size", "n_embd"),
-        ("max_position_embeddings", "n_positions"),
-        ("num_attention_heads", "n_head"),
-        ("num_hidden_layers", "n_layer"),
-    ],
-    base: "transformer",
-    anchor: "h.0.attn.c_attn.weight",
-    tables: &["wte"],
-    pooler: None,
-    // Causal masks, which older versions saved.
-    unused: &[".attn.bias", ".attn.masked_bias"],
-    pretraining_heads: &["lm_head"],
-    heads: &[
-        (TextGenerationWithPast, "lm_head."),
-        (TextGeneration, "lm_head."),
-        (TextClassification, "score."),
-        (TokenClassification, "classifier."),
-    ],
+    keys: &[layers::CAUSAL_KEYS, KEYS],
+    layout: TensorLayout {
+        base_model_prefix: "transformer",
+        anchor: "h.0.attn.c_attn.weight",
+        input_embeddings: "wte",
+        tied_embeddings: &[],
+        output_embeddings: "lm_head",
+        pooler: None,
+        // Causal masks, which older versions saved.
+        optional: &["h.*.attn.bias", "h.*.attn.masked_bias"],
+        pretraining: &[],
+        heads: &[
+            task_head(TextGenerationWithPast, &["lm_head"]),
+            task_head(TextGeneration, &["lm_head"]),
+            task_head(TextClassification, &["score"]),
+            task_head(TokenClassification, &["classifier"]),
+        ],
+        other_heads: &[&["qa_outputs"], &["multiple_choice_head.summary"]],
+    },
     kind: Kind::Decoder,
-    takes_segments: |_| false,
+    facts,
     trunk,
-    head,
+    head: heads::of_decoder,
 };
 
-fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let config = w.config();
-    config.forbid(&["add_cross_attention"]);
-    let (width, positions, epsilon) =
-        (config.size("n_embd"), config.size("n_positions"), config.number("layer_norm_epsilon"));
-    w.cx.facts.borrow_mut().positions = Some(positions);
-    let mut x = w.embed_tokens("wte", pass.ids, width) + w.embedding("wpe", pass.positions(), [positions, width]);
-    if let Some(segments) = pass.segments {
-        w.cx.facts.borrow_mut().segments = 2;
-        x = x + w.embed_tokens("wte", segments, width);
+const KEYS: Keys = Keys {
+    implemented: r#"{"n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": null,
+        "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
+        "scale_attn_by_inverse_layer_idx": false}"#,
+    aliases: &[
+        alias("hidden_size", "n_embd"),
+        alias("max_position_embeddings", "n_positions"),
+        alias("num_attention_heads", "n_head"),
+        alias("num_hidden_layers", "n_layer"),
+    ],
+    refused: &[refuse("add_cross_attention", OFF)],
+    harmless: &[
+        // The same attention, computed in f32.
+        "reorder_and_upcast_attn",
+        // For `GPT2DoubleHeadsModel`'s second head, which is not exported.
+        "summary_activation",
+        "summary_first_dropout",
+        "summary_last_dropout",
+        "summary_proj_to_labels",
+        "summary_type",
+        "summary_use_proj",
+        // Training.
+        "attn_pdrop",
+        "classifier_dropout",
+        "embd_pdrop",
+        "hidden_dropout",
+        "resid_pdrop",
+    ],
+    ..Keys::NONE
+};
+
+fn facts(context: &Context<'_>, _: Task) -> FamilyFacts {
+    // Only another tool's export takes segments. They are looked up among the tokens.
+    FamilyFacts { positions: Some(context.config.size("n_positions")), segments: 2, ..FamilyFacts::default() }
+}
+
+/// `GPT2Model`
+fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let config = scope.config();
+    let hidden_size = config.size("n_embd");
+    let mut x = scope.embed_tokens("wte", forward.input_ids, hidden_size);
+    x = x + scope.embedding("wpe", forward.positions(), config.size("n_positions"), hidden_size);
+    if let Some(segments) = forward.token_type_ids {
+        x = x + scope.embed_tokens("wte", segments, hidden_size);
     }
+    let mask = layers::causal_mask(config, forward, None);
     for index in 0..config.layers("n_layer") {
-        let w = w.at("h").at(index);
-        x = x + attention(&w.at("attn"), pass, w.layer_norm("ln_1", pass.hidden(x), epsilon), index);
-        let up = conv1d(&w, "mlp.c_fc", w.layer_norm("ln_2", x, epsilon), config.size_or("n_inner", 4 * width));
-        x = x + conv1d(&w, "mlp.c_proj", w.name("mlp.act", config.activation("activation_function").of(up)), width);
+        x = block(config, index).forward(&scope.at("h").at(index), forward, x, mask, None);
     }
-    pass.hidden(w.layer_norm("ln_f", x, epsilon))
+    scope.layer_norm("ln_f", x, config.number("layer_norm_epsilon"))
 }
 
-fn attention<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, layer: usize) -> Tensor<'g> {
-    let (config, width) = (w.config(), x.width());
-    let heads = config.heads("n_head", width);
-    let mut scale = if config.flag("scale_attn_weights") { ((width / heads) as f64).sqrt().recip() } else { 1.0 };
+/// `GPT2Block`
+fn block(config: &Config<'_>, index: usize) -> Layer {
+    let (hidden_size, epsilon) = (config.size("n_embd"), config.number("layer_norm_epsilon"));
+    let num_heads = config.heads("n_head", hidden_size);
+    let conv1d = |name| Linear::Conv1d { name };
+    let projections = Projections::Fused(conv1d("c_attn"));
+    let mut attention = Attention::new("attn", projections, conv1d("c_proj"), num_heads, hidden_size / num_heads);
+    if !config.flag("scale_attn_weights") {
+        attention.scaling = 1.0;
+    }
     if config.flag("scale_attn_by_inverse_layer_idx") {
-        scale /= (layer + 1) as f64;
+        attention.scaling /= (index + 1) as f64;
     }
-    let all = conv1d(w, "c_attn", x, 3 * width);
-    let parts = [0, 1, 2].map(|part| all.narrow(2, part * width, width).split_heads(heads));
-    conv1d(w, "c_proj", pass.attend(parts, scale, AttentionMask { causal: true, ..pass.sight() }), width)
-}
-
-/// A linear layer whose weight is stored transposed.
-fn conv1d<'g>(w: &Scope<'g>, name: &str, x: Tensor<'g>, outputs: usize) -> Tensor<'g> {
-    let (weight, bias) = (w.at(name).weight("weight", &[x.width(), outputs]), w.at(name).weight("bias", &[outputs]));
-    w.name(name, x.linear(Layout::InputsFirst, weight, Some(bias)))
-}
-
-fn head<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
-    match task {
-        TextClassification => heads::score_last_token(w, pass, x),
-        TokenClassification => heads::per_token(w, x, task),
-        _ => w.unembed("lm_head", x, &[]),
+    Layer {
+        attention,
+        attention_residual: Residual::PreNorm(Norm::layer("ln_1", epsilon)),
+        mlp: Mlp {
+            module: "mlp",
+            up_projection: UpProjection::Plain(conv1d("c_fc")),
+            activation: config.activation("activation_function"),
+            activation_module: Some("act"),
+            down_projection: conv1d("c_proj"),
+            intermediate_size: config.size_or("n_inner", 4 * hidden_size),
+        },
+        mlp_residual: Residual::PreNorm(Norm::layer("ln_2", epsilon)),
     }
 }

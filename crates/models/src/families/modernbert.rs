@@ -1,92 +1,191 @@
 //! ModernBERT: pre-norm layers with rotary positions, most of which see only a window.
 
+use lockstep_checkpoint::Json;
 use lockstep_graph::{AttentionMask, Tensor};
 use lockstep_interface::Task::{self, *};
+use serde_json::Value;
 
-use super::Family;
-use super::bert::BERT;
+use crate::config::Config;
+use crate::config::keys::{Keys, NOT_CAUSAL};
+use crate::config::version::Readings;
+use crate::context::Context;
+use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::forward::Forward;
 use crate::heads;
-use crate::pass::Pass;
-use crate::rope::Rope;
+use crate::layers::rope::{self, Rope, RopeParameters};
+use crate::layers::{self, Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
 use crate::scope::Scope;
 
 pub const MODERNBERT: Family = Family {
     name: "ModernBERT",
     model_type: "modernbert",
     tokenizer_class: "PreTrainedTokenizerFast",
-    defaults: r#"{"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22, "num_attention_heads": 12,
-        "hidden_activation": "gelu", "max_position_embeddings": 8192, "norm_eps": 1e-5, "pad_token_id": 50283,
-        "global_attn_every_n_layers": 3, "local_attention": 128, "global_rope_theta": 160000, "local_rope_theta": 10000,
-        "decoder_bias": true, "classifier_activation": "gelu", "tie_word_embeddings": true}"#,
-    base: "model",
-    anchor: "layers.0.attn.Wqkv.weight",
-    tables: &["embeddings.tok_embeddings"],
-    pooler: None,
-    pretraining_heads: &["head", "decoder"],
-    heads: &[
-        (FillMask, "decoder."),
-        (TextClassification, "classifier."),
-        (TokenClassification, "classifier."),
-        (QuestionAnswering, "classifier."),
-        (MultipleChoice, "classifier."),
-    ],
-    takes_segments: |_| false,
+    keys: &[rope::KEYS, KEYS],
+    layout: TensorLayout {
+        base_model_prefix: "model",
+        anchor: "layers.0.attn.Wqkv.weight",
+        input_embeddings: "embeddings.tok_embeddings",
+        tied_embeddings: &[],
+        output_embeddings: "decoder",
+        pooler: None,
+        optional: &[],
+        pretraining: &[],
+        heads: &[
+            task_head(FillMask, &["head.dense", "head.norm", "decoder"]),
+            task_head(TextClassification, CLASSIFIER_MODULES),
+            task_head(TokenClassification, CLASSIFIER_MODULES),
+            task_head(QuestionAnswering, CLASSIFIER_MODULES),
+            task_head(MultipleChoice, CLASSIFIER_MODULES),
+        ],
+        other_heads: &[],
+    },
+    kind: Kind::Encoder,
+    facts,
     trunk,
     head,
-    ..BERT
 };
 
-fn trunk<'g>(w: &Scope<'g>, pass: &Pass<'g>) -> Tensor<'g> {
-    let config = w.config();
-    let (width, inner) = (config.table_size("hidden_size"), config.size("intermediate_size"));
-    let heads = config.heads("num_attention_heads", width);
-    w.cx.facts.borrow_mut().padding_may_see_nothing = true;
-    w.cx.facts.borrow_mut().positions = Some(config.size("max_position_embeddings"));
-    let rope = |key, theta_key| Rope::new(config, pass, width / heads, key, theta_key);
-    let global = (rope("rope_parameters.full_attention", "global_rope_theta"), None);
-    // In transformers 4, null means that local layers share the global base.
-    let local_theta = if config.has("local_rope_theta") { "local_rope_theta" } else { "global_rope_theta" };
-    let local = (rope("rope_parameters.sliding_attention", local_theta), Some(config.size("local_attention") / 2));
+const CLASSIFIER_MODULES: &[&str] = &["head.dense", "head.norm", "classifier"];
 
-    let mut x = norm(w, "embeddings.norm", w.embed_tokens("embeddings.tok_embeddings", pass.ids, width));
-    for index in 0..config.layers("num_hidden_layers") {
-        let w = w.at("layers").at(index);
-        let by_default = !index.is_multiple_of(config.size("global_attn_every_n_layers"));
-        let (rope, window) = if super::slides(config, index, by_default) { local } else { global };
-        let linear = |name, x, outputs, bias| w.linear_with(name, x, outputs, config.flag(bias));
+const KEYS: Keys = Keys {
+    implemented: r#"{"hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22, "num_attention_heads": 12,
+        "head_dim": null, "hidden_activation": "gelu", "max_position_embeddings": 8192, "pad_token_id": 50283,
+        "norm_eps": 1e-5, "norm_bias": false, "attention_bias": false, "mlp_bias": false, "decoder_bias": true,
+        "global_attn_every_n_layers": 3, "layer_types": null, "local_attention": 128, "sliding_window": null,
+        "global_rope_theta": 160000, "local_rope_theta": 10000, "rope_theta": null,
+        "classifier_pooling": "cls", "classifier_bias": false, "classifier_activation": "gelu"}"#,
+    new_in_5: &["layer_types", "sliding_window"],
+    refused: &[NOT_CAUSAL],
+    harmless: &[
+        "attention_dropout",
+        "classifier_dropout",
+        "cls_token_id",
+        "deterministic_flash_attn",
+        "embedding_dropout",
+        "initializer_cutoff_factor",
+        "mlp_dropout",
+        "reference_compile",
+        "repad_logits_with_grad",
+        "sparse_pred_ignore_index",
+        "sparse_prediction",
+    ],
+    ..Keys::NONE
+};
 
-        pass.hidden(x);
-        let all =
-            linear("attn.Wqkv", if index == 0 { x } else { norm(&w, "attn_norm", x) }, 3 * width, "attention_bias");
-        let [query, key, value] = [0, 1, 2].map(|part| all.narrow(2, part * width, width).split_heads(heads));
-        let scale = ((width / heads) as f64).sqrt().recip();
-        let mixed =
-            pass.attend([rope.turn(query), rope.turn(key), value], scale, AttentionMask { window, ..pass.sight() });
-        x = x + linear("attn.Wo", mixed, width, "attention_bias");
-
-        let both = linear("mlp.Wi", norm(&w, "mlp_norm", x), 2 * inner, "mlp_bias");
-        let up = config.activation("hidden_activation").of(both.narrow(2, 0, inner)) * both.narrow(2, inner, inner);
-        x = x + linear("mlp.Wo", up, width, "mlp_bias");
+fn facts(context: &Context<'_>, _: Task) -> FamilyFacts {
+    FamilyFacts {
+        positions: Some(context.config.size("max_position_embeddings")),
+        // A window may hold nothing but padding.
+        padding_may_see_nothing: true,
+        ..FamilyFacts::default()
     }
-    pass.hidden(norm(w, "final_norm", x))
 }
 
-fn norm<'g>(w: &Scope<'g>, name: &str, x: Tensor<'g>) -> Tensor<'g> {
-    w.layer_norm_with(name, x, w.config().number("norm_eps"), w.config().flag("norm_bias"))
+/// `ModernBertModel`
+fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
+    let config = scope.config();
+    let hidden_size = config.table_size("hidden_size");
+    let layer = encoder_layer(config, hidden_size);
+    let head_dim = layer.attention.head_dim;
+    // Only the rotation reads `head_dim`.
+    if config.optional_size("head_dim").is_some_and(|stated| stated != head_dim) {
+        config.refuse("head_dim", format!("is not the heads' size, which is {head_dim}"));
+    }
+    let global_rope = Rope::new(&rope_parameters(config, false), forward, head_dim);
+    let local_rope = Rope::new(&rope_parameters(config, true), forward, head_dim);
+    let global_mask = forward.bidirectional_mask();
+    let local_mask = AttentionMask { window: Some(window(config)), ..global_mask };
+
+    let x = scope.embed_tokens("embeddings.tok_embeddings", forward.input_ids, hidden_size);
+    let mut x = norm(config, "embeddings.norm").forward(scope, x);
+    for (index, is_sliding) in sliding_layers(config).into_iter().enumerate() {
+        let (mask, rope) = if is_sliding { (local_mask, local_rope) } else { (global_mask, global_rope) };
+        // The embeddings' norm serves the first attention.
+        let layer = if index == 0 { Layer { attention_residual: Residual::Plain, ..layer } } else { layer };
+        x = layer.forward(&scope.at("layers").at(index), forward, x, mask, Some(rope));
+    }
+    norm(config, "final_norm").forward(scope, x)
 }
 
-fn head<'g>(w: &Scope<'g>, pass: &Pass<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
-    let config = w.config();
+/// `ModernBertEncoderLayer`
+fn encoder_layer(config: &Config<'_>, hidden_size: usize) -> Layer {
+    let num_heads = config.heads("num_attention_heads", hidden_size);
+    let (attention_bias, mlp_bias) = (config.flag("attention_bias"), config.flag("mlp_bias"));
+    let projections = Projections::Fused(Linear::with_bias("Wqkv", attention_bias));
+    let output_projection = Linear::with_bias("Wo", attention_bias);
+    Layer {
+        attention: Attention::new("attn", projections, output_projection, num_heads, hidden_size / num_heads),
+        attention_residual: Residual::PreNorm(norm(config, "attn_norm")),
+        mlp: Mlp {
+            module: "mlp",
+            up_projection: UpProjection::FusedGated(Linear::with_bias("Wi", mlp_bias)),
+            activation: config.activation("hidden_activation"),
+            activation_module: None,
+            down_projection: Linear::with_bias("Wo", mlp_bias),
+            intermediate_size: config.size("intermediate_size"),
+        },
+        mlp_residual: Residual::PreNorm(norm(config, "mlp_norm")),
+    }
+}
+
+fn norm(config: &Config<'_>, name: &'static str) -> Norm {
+    Norm::Layer { name, epsilon: config.number("norm_eps"), bias: config.flag("norm_bias") }
+}
+
+/// For each layer, whether it sees only a window.
+fn sliding_layers(config: &Config<'_>) -> Vec<bool> {
+    let (num_layers, period) = (config.layers("num_hidden_layers"), config.size("global_attn_every_n_layers"));
+    let in_4: Vec<bool> = (0..num_layers).map(|index| !index.is_multiple_of(period)).collect();
+    let in_5 = layers::sliding_layers(config, num_layers).unwrap_or_else(|| in_4.clone());
+    config.by_version(&["layer_types", "global_attn_every_n_layers"], Readings { in_4, in_5 }, |layers| {
+        let sliding: Vec<_> = (0..layers.len()).filter(|&index| layers[index]).collect();
+        format!("gives the layers {sliding:?} a window")
+    })
+}
+
+/// How far a sliding layer sees to each side.
+fn window(config: &Config<'_>) -> usize {
+    let in_4 = config.size("local_attention") / 2;
+    let readings = Readings { in_4, in_5: config.size_or("sliding_window", in_4) };
+    config.by_version(&["sliding_window", "local_attention"], readings, |reach| format!("sees {reach} tokens each way"))
+}
+
+/// Sliding and global layers each have their own.
+fn rope_parameters(config: &Config<'_>, is_sliding: bool) -> RopeParameters {
+    // Null lets the sliding layers share the global base.
+    let theta_key = if is_sliding && config.has("local_rope_theta") { "local_rope_theta" } else { "global_rope_theta" };
+    let rope_scaling = rope::object(config, "rope_scaling");
+
+    let mut in_4 = rope_scaling.clone();
+    let is_aliased = theta_key == "global_rope_theta" && config.has("rope_theta");
+    in_4.insert("rope_theta".into(), config.get(if is_aliased { "rope_theta" } else { theta_key }).clone());
+
+    let by_layer_type = rope::object(config, "rope_parameters");
+    let own = by_layer_type.get(if is_sliding { "sliding_attention" } else { "full_attention" });
+    let unscaled = || Json::from_iter([("rope_type".into(), "default".into())]);
+    let mut in_5 = own.and_then(Value::as_object).cloned().unwrap_or_else(unscaled);
+    in_5.extend(rope_scaling);
+    in_5.entry("rope_theta").or_insert_with(|| config.get(theta_key).clone());
+    // transformers 5 looks for this one beside the layer types, not inside them.
+    in_5.insert("truncate".into(), by_layer_type.get("truncate").cloned().unwrap_or(true.into()));
+
+    rope::resolve(config, &["rope_parameters", "rope_scaling", "rope_theta", theta_key], Readings { in_4, in_5 })
+}
+
+fn head<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {
+    let config = scope.config();
     let x = match (task, config.choice("classifier_pooling", &["cls", "mean"])) {
-        (TextClassification | MultipleChoice, "mean") => heads::mean(x, pass.real()),
+        (TextClassification | MultipleChoice, "mean") => heads::mean(x, forward.real_tokens()),
         (TextClassification, _) => x.pick(0),
-        (MultipleChoice, _) => x.pick(heads::first(pass.real())),
+        (MultipleChoice, _) => x.pick(heads::first(forward.real_tokens())),
         _ => x,
     };
-    let x = w.linear_with("head.dense", x, x.width(), config.flag("classifier_bias"));
-    let x = norm(w, "head.norm", config.activation("classifier_activation").of(x));
+    // `ModernBertPredictionHead`
+    let x = scope.linear_with("head.dense", x, x.width(), config.flag("classifier_bias"));
+    let x = norm(config, "head.norm").forward(scope, config.activation("classifier_activation").of(x));
     match task {
-        FillMask => w.unembed("decoder", x, if config.flag("decoder_bias") { &["decoder.bias"] } else { &[] }),
-        _ => w.project("classifier", x, true),
+        FillMask if config.flag("decoder_bias") => heads::lm_head_with_bias(scope, "decoder", x),
+        FillMask => scope.lm_head("decoder", x, None),
+        _ => scope.project("classifier", x, true),
     }
 }

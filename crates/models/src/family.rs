@@ -1,0 +1,139 @@
+//! What a family tells the rest of this crate. The families themselves are in `families/`.
+
+use lockstep_checkpoint::Description;
+use lockstep_error::{Error, Result};
+use lockstep_graph::Tensor;
+use lockstep_interface::Task;
+use serde_json::Value;
+
+use crate::FAMILIES;
+use crate::config::keys::{COMMON, Keys, Treatment};
+use crate::context::Context;
+use crate::forward::{EncoderOutput, Forward};
+use crate::scope::Scope;
+
+/// An architecture.
+pub struct Family {
+    pub name: &'static str,
+    /// The config's `model_type`.
+    pub model_type: &'static str,
+    /// transformers' tokenizer class for it, where the checkpoint names none.
+    pub tokenizer_class: &'static str,
+    /// Every config key that transformers reads for it, beyond the common ones.
+    pub(crate) keys: &'static [Keys],
+    pub(crate) layout: TensorLayout,
+    pub(crate) kind: Kind,
+    pub(crate) facts: fn(&Context<'_>, Task) -> FamilyFacts,
+    /// From the trunk's scope, `last_hidden_state`.
+    pub(crate) trunk: Trunk,
+    /// From the whole model's scope and the trunk's output, a task's logits.
+    pub(crate) head: for<'g> fn(&Scope<'g>, &Forward<'g>, Tensor<'g>, Task) -> Tensor<'g>,
+}
+
+pub(crate) type Trunk = for<'g> fn(&Scope<'g>, &Forward<'g>) -> Tensor<'g>;
+pub(crate) type Decoder = for<'g> fn(&Scope<'g>, &Forward<'g>, EncoderOutput<'g>) -> Tensor<'g>;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Encoder,
+    Decoder,
+    /// Generation runs these two in place of the trunk.
+    EncoderDecoder {
+        encoder: Trunk,
+        decoder: Decoder,
+    },
+}
+
+/// transformers' names for a family's tensors.
+///
+/// In the lists, a name stands for that tensor, or for the weight and bias of that module. `*` stands for a layer's
+/// index, and a name that ends in a dot for everything below it.
+pub(crate) struct TensorLayout {
+    /// What a model with a head calls the trunk.
+    pub base_model_prefix: &'static str,
+    /// A tensor that every trunk has, by which it is found.
+    pub anchor: &'static str,
+    /// In the trunk: the token embeddings.
+    pub input_embeddings: &'static str,
+    /// In the trunk: the modules that share them.
+    pub tied_embeddings: &'static [&'static str],
+    /// Beside the trunk: the linear layer that scores the vocabulary, which `tie_word_embeddings` ties to them.
+    pub output_embeddings: &'static str,
+    /// In the trunk: the linear layer that makes `pooler_output`.
+    pub pooler: Option<&'static str>,
+    /// In the trunk: what checkpoints hold, and only training or some tasks read.
+    pub optional: &'static [&'static str],
+    /// Beside the trunk: what only pretraining reads, apart from the modules in `heads`.
+    pub pretraining: &'static [&'static str],
+    /// Each task beyond features. Their order is that of the manual, and the first that generates is the default.
+    pub heads: &'static [TaskHead],
+    /// The modules of transformers' further heads, in the order in which each runs them.
+    pub other_heads: &'static [&'static [&'static str]],
+}
+
+/// One of transformers' heads.
+pub(crate) struct TaskHead {
+    pub task: Task,
+    /// The modules beside the trunk that show it to be in a checkpoint, in the order in which it runs them.
+    pub modules: &'static [&'static str],
+}
+
+pub(crate) const fn task_head(task: Task, modules: &'static [&'static str]) -> TaskHead {
+    TaskHead { task, modules }
+}
+
+/// What only the family knows of the inputs that make sense for a model.
+#[derive(Default)]
+pub(crate) struct FamilyFacts {
+    /// The most tokens that fit in a row, where there is a limit.
+    pub positions: Option<usize>,
+    /// How many values of `token_type_ids` the trunk tells apart; zero if it ignores them.
+    pub segments: usize,
+    /// Whether `token_type_ids` is an input.
+    pub takes_segments: bool,
+    /// Whether a padded token may have no key to attend to.
+    pub padding_may_see_nothing: bool,
+    /// A token that every row must hold, because the head reads it.
+    pub required_token: Option<u32>,
+}
+
+impl Family {
+    pub fn of(description: &Description) -> Result<&'static Self> {
+        let refusal = |problem: String| Error::input(problem).within(description.config_path.display());
+        let auto_map = description.config.get("auto_map").and_then(Value::as_object);
+        if auto_map.is_some_and(|classes| classes.keys().any(|class| class.starts_with("AutoModel"))) {
+            return Err(refusal("auto_map says that the model is defined by code of its own".into())
+                .with_hint("if that code computes what transformers' own does, pass --set auto_map=null"));
+        }
+        let model_type = description.config.get("model_type").and_then(Value::as_str);
+        if let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) {
+            return Ok(family);
+        }
+        let problem = match model_type {
+            Some(name) => format!("the model_type {name:?} is not supported"),
+            None => "there is no model_type; pass --set model_type=NAME".into(),
+        };
+        let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+        Err(refusal(problem).with_hint(format!("the supported ones are {}", supported.join(", "))))
+    }
+
+    /// Its tasks, apart from `sentence-embedding`, which works over any trunk.
+    pub fn tasks(&self) -> impl Iterator<Item = Task> {
+        [Task::FeatureExtraction].into_iter().chain(self.layout.heads.iter().map(|head| head.task))
+    }
+
+    /// What becomes of a config key. Nothing for one that transformers never reads for this family.
+    pub fn treatment(&self, key: &str) -> Result<Option<Treatment>> {
+        for keys in self.key_lists().rev() {
+            if let Some(treatment) = keys.treatment(key)? {
+                return Ok(Some(treatment));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The common list, then its own.
+    pub(crate) fn key_lists(&self) -> impl DoubleEndedIterator<Item = &'static Keys> + use<> {
+        [&COMMON].into_iter().chain(self.keys)
+    }
+}
