@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers
 
-from goldens import checkpoints, models, vocabularies
+from goldens import checkpoints, config_keys, models, vocabularies
 
 TESTDATA = Path(__file__).parent.parent / "testdata"
 
@@ -22,6 +22,7 @@ def main() -> None:
         home = TESTDATA / "models" / family
         tokenizer = vocabularies.write(family, home)
         models.write_family(family, tokenizer, home, TESTDATA / "variants")
+        config_keys.write(family, home)
     models.write_sentence_models(TESTDATA / "variants/bert-feature-extraction", TESTDATA)
     checkpoints.write_formats(TESTDATA / "checkpoints", TESTDATA / "models/bert")
     checkpoints.write_adapters(TESTDATA)
