@@ -1,9 +1,9 @@
 //! What `lockstep tokenize` prints.
 
-use lockstep_error::{Error, Result};
-use lockstep_text::{TokenizeOptions, Tokenizer};
+use lockstep_error::Result;
+use lockstep_text::TokenizeOptions;
 
-use crate::{Source, TextOptions};
+use crate::{Source, TextOptions, companions};
 
 /// Gives `write` a line of JSON for each text, several lines at a time.
 pub fn tokenize(
@@ -14,8 +14,6 @@ pub fn tokenize(
 ) -> Result<()> {
     let texts = texts.to_texts()?;
     let description = source.files().describe()?;
-    let Some(tokenizer) = Tokenizer::load(&description.files, &description.config, source.lowercase)? else {
-        return Err(Error::input(format!("{} has no tokenizer", source.name)).with_hint("pass --tokenizer"));
-    };
+    let tokenizer = companions::require_tokenizer(&description, source.lowercase, &source.name)?;
     lockstep_text::tokenize(&tokenizer, &texts, options, &mut write)
 }

@@ -6,4 +6,7 @@ mod tokenizer;
 
 pub use samples::{PipeCopy, Sample, SampleFile, Texts};
 pub use tokenize::{TokenizeOptions, tokenize};
-pub use tokenizer::{Encoded, Fingerprint, Text, TextStream, Tokenizer, Window, Windows, silence_guarded_panics};
+pub use tokenizer::{
+    BakedPadding, BakedTruncation, Encoded, Fingerprint, Loaded, OtherReadings, Relevance, Text, TextStream, Tokenizer,
+    TokenizerSource, Window, Windows, silence_guarded_panics,
+};

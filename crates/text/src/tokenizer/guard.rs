@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use lockstep_error::Result;
 
-use super::failure;
+use super::invalid;
 
 thread_local! {
     static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
@@ -16,7 +16,7 @@ pub fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     IS_GUARDED.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(call));
     IS_GUARDED.set(false);
-    outcome.map_err(|_| failure("its tables are damaged"))?.map_err(failure)
+    outcome.map_err(|_| invalid("its tables are damaged"))?.map_err(invalid)
 }
 
 /// Keeps those panics, and only those, off standard error. The hook is the process's, so this is for `main` to call.

@@ -1,109 +1,273 @@
-//! From a model's files to a tokenizer, and from that to an export's files.
+//! From a model's files to a tokenizer.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::Path;
 
 use lockstep_error::{Error, Result};
-use lockstep_files::{read_json, read_text};
+use lockstep_files::read_text;
 use serde_json::Value;
-use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
-use tokenizers::pre_tokenizers::PreTokenizerWrapper;
+use tokenizers::normalizers::NormalizerWrapper;
+use tokenizers::{PaddingDirection, TruncationDirection};
 
-use super::settings::{Json, SPECIAL_KEYS, Settings};
-use super::{Tokenizer, build, failure, guarded};
+use super::chat::{self, ChatTemplate};
+use super::class::Class;
+use super::config::{Files, Json, SPECIAL_TOKEN_KEYS, TOKENIZER_JSON, TokenizerConfig, Version, unimplemented_key};
+use super::sentence::{SENTENCE_CONFIG, SentenceConfig};
+use super::vocabulary::VocabularyFile;
+use super::{Baked, Tokenizer, guarded, invalid, overrides};
 
-impl Tokenizer {
-    /// Reads a model's tokenizer from its `files`, by their conventional names. Nothing if they hold no vocabulary.
-    pub fn load(files: &BTreeMap<String, PathBuf>, config: &Json, lowercase: Option<bool>) -> Result<Option<Self>> {
-        let mut settings = Settings::read(files, config)?;
-        lowercase.into_iter().for_each(|lowercase| settings.set("do_lower_case", lowercase));
-        let (mut inner, mut is_new) = match files.get("tokenizer.json") {
-            Some(path) => {
-                let text = read_text(path)?;
-                let mut inner = guarded(|| text.parse()).map_err(|error| error.within(path.display()))?;
-                let adjusted = adjust(&mut inner, &settings, lowercase.is_some())?;
-                (inner, adjusted)
-            }
-            None => match build::from_vocabulary(files, &mut settings)? {
-                Some(inner) => (inner, true),
-                None => return Ok(None),
-            },
-        };
+/// A model's tokenizer files, and what the rest of the model says about them.
+#[derive(Clone, Copy)]
+pub struct TokenizerSource<'a> {
+    pub files: &'a Files,
+    /// The model's `config.json`, for `tokenizer_class` and `transformers_version`.
+    pub model_config: &'a Json,
+    /// The class to use where the files name none, such as `BertTokenizer`.
+    pub default_class: Option<&'a str>,
+    /// The class in which transformers 5 loads this model's `tokenizer.json`, whichever one the files name.
+    pub imposed_class: Option<&'a str>,
+    /// The most tokens that the model takes.
+    pub positions: Option<usize>,
+    /// Overrides what the files say about case.
+    pub lowercase: Option<bool>,
+}
 
-        let sentence = files
-            .get("sentence_bert_config.json")
-            .map(|path| read_json::<Value>(path))
-            .transpose()?
-            .unwrap_or_default();
-        sentence["max_seq_length"].as_u64().into_iter().for_each(|length| settings.set("model_max_length", length));
-        if sentence["do_lower_case"] == true {
-            let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned());
-            inner.with_normalizer(Some(Sequence::new(steps.collect()))).map_err(failure)?;
-            is_new = true;
-        }
-        // Some consumers need these stated, where transformers would take its class's defaults.
-        if !files.contains_key("tokenizer_config.json") || !settings.stored.contains_key("pad_token") {
-            for key in SPECIAL_KEYS {
-                if !settings.stored.contains_key(key) && inner.token_to_id(&settings.text(key)).is_some() {
-                    settings.set(key, settings.text(key));
-                }
-            }
-        }
-        let positions = config.get("max_position_embeddings").and_then(Value::as_u64);
-        if let Some(positions) = positions.filter(|_| !settings.stored.contains_key("model_max_length")) {
-            // These have two rows more than they have positions.
-            let is_offset = ["roberta", "xlm-roberta", "camembert", "mpnet"]
-                .iter()
-                .any(|name| config.get("model_type") == Some(&(*name).into()));
-            let limit = settings
-                .max_length()
-                .map_or(positions.saturating_sub(2 * u64::from(is_offset)), |stated| stated as u64);
-            settings.set("model_max_length", limit);
-        }
-        Self::new(inner, settings, is_new).map(Some)
-    }
+#[derive(Debug)]
+pub enum Loaded {
+    Ready(Box<Tokenizer>),
+    /// The files hold no vocabulary.
+    Missing,
+    /// The files are for a class that is not implemented.
+    Unsupported {
+        class: String,
+    },
+}
 
-    /// The files that an export needs in addition to, or in place of, the model's own `files`.
-    pub fn files_to_write(&self, files: &BTreeMap<String, PathBuf>) -> Result<Vec<(&'static str, String)>> {
-        let pretty = |json: &Json| serde_json::to_string_pretty(json).map_err(Error::input);
-        let mut written = Vec::new();
-        if self.is_new {
-            written.push(("tokenizer.json", self.inner.to_string(false).map_err(failure)?));
+/// What other programs make of a model's tokenizer files.
+#[derive(Debug)]
+pub struct OtherReadings {
+    /// The `tokenizer.json` as it stands.
+    pub file: Option<Tokenizer>,
+    /// As each version of transformers loads the files, without sentence-transformers.
+    pub by_version: Vec<Tokenizer>,
+}
+
+/// One way to read the files.
+#[derive(Clone, Copy)]
+struct Reading {
+    /// Nothing for the version that saved them.
+    version: Option<Version>,
+    adds_class_tokens: bool,
+}
+
+impl Reading {
+    const USUAL: Self = Self { version: None, adds_class_tokens: true };
+}
+
+impl Loaded {
+    pub fn into_tokenizer(self) -> Option<Tokenizer> {
+        match self {
+            Self::Ready(tokenizer) => Some(*tokenizer),
+            Self::Missing | Self::Unsupported { .. } => None,
         }
-        if self.settings.changed {
-            written.push(("tokenizer_config.json", pretty(&self.settings.stored)?));
-        }
-        if !files.contains_key("special_tokens_map.json") {
-            let known = SPECIAL_KEYS.iter().filter(|key| self.special_id(key).is_some());
-            let tokens = known.map(|key| (key.to_string(), self.settings.text(key).into()));
-            written.push(("special_tokens_map.json", pretty(&tokens.collect())?));
-        }
-        Ok(written)
     }
 }
 
-/// Applies the settings with which transformers overrides a `tokenizer.json`, and says whether that changed it.
-fn adjust(inner: &mut tokenizers::Tokenizer, settings: &Settings, casing_is_forced: bool) -> Result<bool> {
-    let mut changed = false;
-    match inner.get_normalizer().cloned() {
-        Some(NormalizerWrapper::BertNormalizer(mut normalizer)) => {
-            let lowercase = settings.flag("do_lower_case", normalizer.lowercase);
-            if std::mem::replace(&mut normalizer.lowercase, lowercase) != lowercase {
-                inner.with_normalizer(Some(normalizer)).map_err(failure)?;
-                changed = true;
+impl Tokenizer {
+    /// A `tokenizer.json` as it stands, which is how a service that loads nothing else has it.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        let mut inner: tokenizers::Tokenizer =
+            guarded(|| text.parse()).map_err(|error| error.within(path.display()))?;
+        let baked = Baked { truncation: inner.get_truncation().cloned(), padding: inner.get_padding().cloned() };
+        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
+        Ok(Self { baked, ..Self::new(inner, TokenizerConfig::empty())? })
+    }
+}
+
+impl TokenizerSource<'_> {
+    /// The tokenizer as the version of transformers that saved the model loads it, and sentence-transformers after it.
+    pub fn load(&self) -> Result<Loaded> {
+        self.load_as(Reading::USUAL, None)
+    }
+
+    /// Like [`Self::load`], for the files of an export, whose `tokenizer.json` was already parsed into `file`.
+    ///
+    /// The further special tokens that a class adds by itself, such as XLNet's `<eop>`, are left out. transformers adds
+    /// them over a `tokenizer.json` and not over a vocabulary, so they would tell a right export from its source.
+    pub fn load_export(&self, file: Option<Tokenizer>) -> Result<Loaded> {
+        self.load_as(Reading { adds_class_tokens: false, ..Reading::USUAL }, file)
+    }
+
+    /// A reading that fails is left out, since nobody can have it in use.
+    pub fn other_readings(&self) -> OtherReadings {
+        let mut files = self.files.clone();
+        files.remove(SENTENCE_CONFIG);
+        let plain = TokenizerSource { files: &files, ..*self };
+        let file = files.get(TOKENIZER_JSON).and_then(|path| Tokenizer::from_file(path).ok());
+
+        let mut by_version = Vec::new();
+        for version in [Version::Four, Version::Five, Version::Unstated] {
+            let loaded = plain.load_as(Reading { version: Some(version), ..Reading::USUAL }, file.clone());
+            by_version.extend(loaded.ok().and_then(Loaded::into_tokenizer));
+        }
+        OtherReadings { file, by_version }
+    }
+
+    fn load_as(&self, reading: Reading, parsed: Option<Tokenizer>) -> Result<Loaded> {
+        let file_path = self.files.get(TOKENIZER_JSON);
+        if file_path.is_none() && VocabularyFile::find(self.files, Class::Generic).is_none() {
+            return Ok(Loaded::Missing);
+        }
+        let sentence = SentenceConfig::read(self.files)?;
+        let mut config = TokenizerConfig::read(self.files)?;
+        config.version = reading.version.unwrap_or_else(|| self.saved_version(&config));
+        config.adds_class_tokens = reading.adds_class_tokens || file_path.is_none();
+        sentence.override_config(&mut config, self.positions);
+        if let Some(lowercase) = self.lowercase {
+            config.set("do_lower_case", lowercase);
+        }
+
+        let stated_class = self.stated_class(&config);
+        let unknown_class = stated_class.clone().filter(|name| Class::from_name(name).is_none());
+        if let Some(class) = unknown_class.clone()
+            && (file_path.is_none() || Class::exists_only_in_python(&class))
+        {
+            return Ok(Loaded::Unsupported { class });
+        }
+        config.class = self.class(stated_class.as_deref(), config.version);
+        config.refuse_unimplemented()?;
+
+        let vocabulary = VocabularyFile::find(self.files, config.class);
+        let mut tokenizer = match (file_path, vocabulary) {
+            (_, Some(vocabulary)) if file_path.is_none() || prefers_vocabulary(&config) => {
+                let mut inner = vocabulary.build(self.files, &mut config)?;
+                sentence.add_lowercasing(&mut inner)?;
+                Tokenizer { differs_from_file: true, ..Tokenizer::new(inner, config)? }
+            }
+            (Some(path), _) => {
+                let file = parsed.map_or_else(|| Tokenizer::from_file(path), Ok)?;
+                self.apply_to_file(file, config, &sentence)?
+            }
+            (None, _) => return Ok(Loaded::Missing),
+        };
+        tokenizer.unknown_class = unknown_class;
+        self.finish(&mut tokenizer, &sentence)?;
+        Ok(Loaded::Ready(Box::new(tokenizer)))
+    }
+
+    fn saved_version(&self, config: &TokenizerConfig) -> Version {
+        let stated = self.model_config.get("transformers_version").and_then(Value::as_str);
+        match stated.and_then(|version| version.split('.').next()?.parse::<u32>().ok()) {
+            Some(5..) => Version::Five,
+            Some(_) => Version::Four,
+            // Only version 5 writes this key.
+            None if config.has("backend") => Version::Five,
+            None => Version::Unstated,
+        }
+    }
+
+    fn stated_class(&self, config: &TokenizerConfig) -> Option<String> {
+        let in_model_config = self.model_config.get("tokenizer_class").and_then(Value::as_str);
+        config.get("tokenizer_class").as_str().or(in_model_config).map(String::from)
+    }
+
+    fn class(&self, stated: Option<&str>, version: Version) -> Class {
+        let default = self.default_class.and_then(Class::from_name);
+        if self.files.contains_key(TOKENIZER_JSON) {
+            let imposed = self.imposed_class.filter(|_| version == Version::Five);
+            let named = imposed.or(stated).map_or(default, Class::from_name);
+            return named.unwrap_or(Class::Generic);
+        }
+        // The generic class cannot say how a bare vocabulary is used.
+        let mut candidates = [stated.and_then(Class::from_name), default].into_iter().flatten();
+        candidates.find(|class| *class != Class::Generic).unwrap_or(Class::Bert)
+    }
+
+    fn apply_to_file(
+        &self,
+        file: Tokenizer,
+        mut config: TokenizerConfig,
+        sentence: &SentenceConfig,
+    ) -> Result<Tokenizer> {
+        let Tokenizer { mut inner, baked, .. } = file;
+        let before = overrides::outline(&inner);
+        keep_baked_settings(&baked, &mut config);
+        overrides::apply(&mut inner, self.files, &mut config)?;
+        if let Some(lowercase) = self.lowercase {
+            force_case(&mut inner, &config, lowercase)?;
+        }
+        sentence.add_lowercasing(&mut inner)?;
+        let is_baked = baked.truncation.is_some() || baked.padding.is_some();
+        let differs_from_file = is_baked || overrides::outline(&inner) != before;
+        Ok(Tokenizer { differs_from_file, ..Tokenizer::new(inner, config)? })
+    }
+
+    /// Applies the settings that no `tokenizer.json` holds.
+    fn finish(&self, tokenizer: &mut Tokenizer, sentence: &SentenceConfig) -> Result<()> {
+        let config = &mut tokenizer.config;
+        if config.flag("split_special_tokens", false) {
+            tokenizer.inner.set_encode_special_tokens(true);
+            tokenizer.differs_from_file = true;
+        }
+        // Some consumers need these stated, where transformers would take its class's defaults.
+        if !config.has_file || !config.has("pad_token") {
+            for key in SPECIAL_TOKEN_KEYS {
+                if let Some(text) = config.special_text(key).filter(|text| tokenizer.inner.token_to_id(text).is_some())
+                {
+                    config.set_if_absent(key, text);
+                }
             }
         }
-        _ if casing_is_forced => {
-            return Err(Error::input("--lowercase cannot change this tokenizer.json, which is not BERT's"));
+        if let Some(limit) = config.max_length().or(self.positions) {
+            config.set("model_max_length", limit);
         }
-        _ => {}
+
+        tokenizer.chat_source = chat::read_source(self.files, config)?;
+        if let Some(options) = &sentence.chat {
+            if config.flag("sanitize_control_tokens", false) {
+                return Err(unimplemented_key("sanitize_control_tokens"));
+            }
+            let Some(source) = &tokenizer.chat_source else {
+                return Err(Error::input(format!("{SENTENCE_CONFIG} asks for a chat template, and there is none"))
+                    .with_hint("put the model's chat_template.jinja beside its tokenizer"));
+            };
+            tokenizer.chat = Some(ChatTemplate::new(source, options, config)?);
+        }
+        Ok(())
     }
-    if let Some(PreTokenizerWrapper::ByteLevel(bytes)) = inner.get_pre_tokenizer().cloned() {
-        let space = settings.flag("add_prefix_space", bytes.add_prefix_space);
-        if space != bytes.add_prefix_space {
-            inner.with_pre_tokenizer(Some(bytes.add_prefix_space(space)));
-            changed = true;
+}
+
+/// Whether version 4 sets a `tokenizer.json` aside, and converts the vocabulary file anew.
+fn prefers_vocabulary(config: &TokenizerConfig) -> bool {
+    let states_prefix_space = config.optional_flag("add_prefix_space").is_some();
+    let is_converted_for_it = matches!(config.class, Class::Llama | Class::T5) && states_prefix_space;
+    let has_converter = config.class != Class::Generic;
+    config.version == Version::Four && has_converter && (config.flag("from_slow", false) || is_converted_for_it)
+}
+
+/// transformers takes its defaults from a file's own truncation and padding. The export's file has neither.
+fn keep_baked_settings(baked: &Baked, config: &mut TokenizerConfig) {
+    if baked.truncation.as_ref().is_some_and(|truncation| truncation.direction == TruncationDirection::Left) {
+        config.set_if_absent("truncation_side", "left");
+    }
+    if let Some(padding) = &baked.padding {
+        let is_left = matches!(padding.direction, PaddingDirection::Left);
+        config.set_if_absent("padding_side", if is_left { "left" } else { "right" });
+        if config.special_token("pad_token").is_none() {
+            config.set_if_absent("pad_token", padding.pad_token.as_str());
         }
     }
-    Ok(changed)
+}
+
+fn force_case(tokenizer: &mut tokenizers::Tokenizer, config: &TokenizerConfig, lowercase: bool) -> Result<()> {
+    if let Some(&NormalizerWrapper::BertNormalizer(mut normalizer)) = tokenizer.get_normalizer() {
+        normalizer.lowercase = lowercase;
+        tokenizer.with_normalizer(Some(normalizer)).map_err(invalid)?;
+        return Ok(());
+    }
+    let has_switch = matches!(config.class, Class::Albert | Class::Xlnet | Class::DebertaV2);
+    if has_switch && config.version == Version::Five && config.has_file {
+        return Ok(());
+    }
+    Err(Error::input("--lowercase cannot change this tokenizer.json, which is not BERT's"))
 }

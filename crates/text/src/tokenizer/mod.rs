@@ -1,73 +1,99 @@
 //! A model's tokenizer: text to ids and back.
+//!
+//! `load` decides how the files are read. A bare vocabulary is built by `vocabulary` and `sentencepiece`, and a
+//! `tokenizer.json` is adjusted by `overrides`. Both take each `class`'s steps from `pipeline`.
 
-mod build;
+mod added_tokens;
+mod chat;
+mod class;
+mod config;
+mod encode;
 mod fingerprint;
 mod guard;
+mod jinja;
 mod load;
+mod overrides;
+mod pipeline;
+mod sentence;
 mod sentencepiece;
-mod settings;
 mod stream;
-mod template;
+mod vocabulary;
 mod windows;
+mod write;
 
 use std::fmt::{self, Display};
+use std::sync::OnceLock;
 
 use lockstep_error::{Error, Result};
-use serde::{Deserialize, Serialize};
+use tokenizers::{PaddingDirection, PaddingParams, PaddingStrategy, TruncationDirection, TruncationParams};
 
-pub use fingerprint::Fingerprint;
+use chat::ChatTemplate;
+use class::Class;
+use config::{TokenizerConfig, Version};
+pub use encode::{Encoded, Text};
+pub use fingerprint::{Fingerprint, Relevance};
 use guard::guarded;
 pub use guard::silence_guarded_panics;
-use settings::Settings;
+pub use load::{Loaded, OtherReadings, TokenizerSource};
 pub use stream::TextStream;
-use template::Template;
 pub use windows::{Window, Windows};
 
 /// Turns text into the ids that transformers gives, and back. It pads and truncates only when asked.
+#[derive(Clone)]
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    settings: Settings,
-    /// Whether it differs from the model's `tokenizer.json`, or there is none.
-    is_new: bool,
-    single: Template,
-    pair: Template,
+    config: TokenizerConfig,
+    /// What was taken off `inner` when it was read with [`Self::from_file`].
+    baked: Baked,
+    differs_from_file: bool,
+    unknown_class: Option<String>,
+    chat_source: Option<String>,
+    /// Set if every text goes through the chat template.
+    chat: Option<ChatTemplate>,
+    /// Each of these takes a pass over the whole vocabulary, and may be asked for more than once.
+    serialized: OnceLock<Result<String>>,
+    digests: OnceLock<Result<fingerprint::Digests>>,
 }
 
-/// One text, or a pair such as a premise and a hypothesis.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Text {
-    pub first: String,
-    pub second: Option<String>,
+/// The truncation and padding that a `tokenizer.json` applies to every text.
+#[derive(Clone, Debug, Default)]
+struct Baked {
+    truncation: Option<TruncationParams>,
+    padding: Option<PaddingParams>,
 }
 
-/// A row of tokens, without padding.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Encoded {
-    pub ids: Vec<u32>,
-    pub type_ids: Vec<u32>,
-    /// Marks the tokens that the tokenizer put around the text, such as `[CLS]`.
-    pub special: Vec<bool>,
-    pub truncated: bool,
+/// The truncation that is stored in a `tokenizer.json`.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct BakedTruncation {
+    pub max_length: usize,
+    pub on_left: bool,
+}
+
+/// The padding that is stored in a `tokenizer.json`.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct BakedPadding {
+    /// Nothing if a batch is padded to its longest row.
+    pub length: Option<usize>,
+    pub on_left: bool,
+    pub id: u32,
 }
 
 impl Tokenizer {
-    fn new(mut inner: tokenizers::Tokenizer, settings: Settings, is_new: bool) -> Result<Self> {
+    fn new(inner: tokenizers::Tokenizer, config: TokenizerConfig) -> Result<Self> {
         if inner.get_vocab_size(false) == 0 {
-            return Err(failure("it has no tokens"));
+            return Err(invalid("it has no tokens"));
         }
-        inner.with_padding(None).with_truncation(None).map_err(failure)?;
-        Ok(Self { single: Template::of(&inner, false)?, pair: Template::of(&inner, true)?, inner, settings, is_new })
-    }
-
-    /// Encodes with special tokens. To fit `max_length`, the longer text of a pair is cut first.
-    pub fn encode(&self, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
-        let first = self.ids(&text.first)?;
-        let second = text.second.as_deref().map(|second| self.ids(second)).transpose()?;
-        let template = if second.is_some() { &self.pair } else { &self.single };
-        let second = second.unwrap_or_default();
-        let (keep_first, keep_second) = longest_first(first.len(), second.len(), template.room(max_length)?);
-        let truncated = keep_first + keep_second < first.len() + second.len();
-        Ok(Encoded { truncated, ..template.fill(self.cut(&first, keep_first), self.cut(&second, keep_second)) })
+        Ok(Self {
+            inner,
+            config,
+            baked: Baked::default(),
+            differs_from_file: false,
+            unknown_class: None,
+            chat_source: None,
+            chat: None,
+            serialized: OnceLock::new(),
+            digests: OnceLock::new(),
+        })
     }
 
     /// The text of `ids`, without special tokens.
@@ -80,9 +106,19 @@ impl Tokenizer {
         TextStream::new(self, prompt)
     }
 
-    /// The most tokens in a row, if the tokenizer's files state a limit.
+    /// The most tokens in a row, if the tokenizer's files or the model state a limit.
     pub fn max_length(&self) -> Option<usize> {
-        self.settings.max_length()
+        self.config.max_length()
+    }
+
+    /// The limit in `tokenizer_config.json`, which is all that a consumer without sentence-transformers reads.
+    pub fn max_length_in_config(&self) -> Option<usize> {
+        self.config.max_length_in_file
+    }
+
+    /// Whether the model's `tokenizer.json` alone would behave otherwise, or there is none.
+    pub fn differs_from_file(&self) -> bool {
+        self.differs_from_file
     }
 
     pub fn pad_id(&self) -> Option<u32> {
@@ -94,13 +130,31 @@ impl Tokenizer {
         self.special_id("eos_token")
     }
 
+    /// The id of the token for a role such as `mask_token`.
+    pub fn special_id(&self, key: &str) -> Option<u32> {
+        self.inner.token_to_id(&self.config.special_text(key)?)
+    }
+
     pub fn pads_left(&self) -> bool {
-        self.settings.get("padding_side") == "left"
+        self.config.pads_left()
+    }
+
+    pub fn truncates_left(&self) -> bool {
+        self.config.truncates_left()
     }
 
     /// The segment of padding.
     pub fn pad_segment(&self) -> u32 {
-        if self.settings.scheme == settings::Scheme::Xlnet { 3 } else { 0 }
+        let has_own_segment = self.config.class == Class::Xlnet && self.config.version != Version::Five;
+        if has_own_segment { 3 } else { 0 }
+    }
+
+    /// Whether transformers hands the model `token_type_ids`, if the files or the class settle that.
+    pub fn gives_segments(&self) -> Option<bool> {
+        match self.config.get("model_input_names").as_array() {
+            Some(names) => Some(names.iter().any(|name| name == "token_type_ids")),
+            None => matches!(self.config.class, Class::Bert | Class::DebertaV2).then_some(true),
+        }
     }
 
     /// The ids of the special and added tokens, in order.
@@ -116,23 +170,33 @@ impl Tokenizer {
         added.map(|&id| id as usize + 1).fold(self.inner.get_vocab_size(false), usize::max)
     }
 
-    /// Encodes words that are already split. Also gives the place of each word's first token, unless that was cut.
-    pub fn encode_words(&self, words: &[String], max_length: Option<usize>) -> Result<(Encoded, Vec<Option<usize>>)> {
-        let (mut ids, mut starts) = (Vec::new(), Vec::new());
-        for word in words {
-            // Byte-level tokenizers know a word by the space before it, and the others drop that space.
-            let own = self.ids(&format!(" {word}"))?;
-            starts.push((!own.is_empty()).then_some(ids.len()));
-            ids.extend(own);
-        }
-        let kept = ids.len().min(self.single.room(max_length)?);
-        let row = Encoded { truncated: kept < ids.len(), ..self.single.fill(&ids[..kept], &[]) };
-        let before = row.special.iter().take_while(|&&special| special).count();
-        Ok((row, starts.into_iter().map(|start| Some(start.filter(|&start| start < kept)? + before)).collect()))
+    /// The source of the default chat template, whether or not [`Self::encode`] applies it.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.chat_source.as_deref()
     }
 
-    fn special_id(&self, key: &str) -> Option<u32> {
-        self.inner.token_to_id(&self.settings.special(key)?.content)
+    pub fn applies_chat_template(&self) -> bool {
+        self.chat.is_some()
+    }
+
+    /// The class that the files name, if it is not known and their `tokenizer.json` was taken in its place.
+    pub fn unknown_class(&self) -> Option<&str> {
+        self.unknown_class.as_deref()
+    }
+
+    pub fn baked_truncation(&self) -> Option<BakedTruncation> {
+        let truncation = self.baked.truncation.as_ref()?;
+        let on_left = truncation.direction == TruncationDirection::Left;
+        Some(BakedTruncation { max_length: truncation.max_length, on_left })
+    }
+
+    pub fn baked_padding(&self) -> Option<BakedPadding> {
+        let padding = self.baked.padding.as_ref()?;
+        let length = match padding.strategy {
+            PaddingStrategy::Fixed(length) => Some(length),
+            PaddingStrategy::BatchLongest => None,
+        };
+        Some(BakedPadding { length, on_left: matches!(padding.direction, PaddingDirection::Left), id: padding.pad_id })
     }
 
     /// Refuses an id that an embedding table of `table_size` rows does not have.
@@ -143,16 +207,8 @@ impl Tokenizer {
             .with_hint("pass the tokenizer that the model was trained with, with --tokenizer"))
     }
 
-    pub(crate) fn is_special(&self, id: u32) -> bool {
+    pub fn is_special(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
-    }
-
-    fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(guarded(|| self.inner.encode_fast(text, false))?.get_ids().to_vec())
-    }
-
-    fn cut<'a>(&self, ids: &'a [u32], keep: usize) -> &'a [u32] {
-        if self.settings.get("truncation_side") == "left" { &ids[ids.len() - keep..] } else { &ids[..keep] }
     }
 }
 
@@ -162,23 +218,6 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-impl Text {
-    pub fn single(text: impl Into<String>) -> Self {
-        Self { first: text.into(), second: None }
-    }
-
-    pub fn pair(first: impl Into<String>, second: impl Into<String>) -> Self {
-        Self { first: first.into(), second: Some(second.into()) }
-    }
-}
-
-/// How many tokens of each text stay. The shorter one keeps up to half of the room.
-fn longest_first(first: usize, second: usize, room: usize) -> (usize, usize) {
-    let shorter = first.min(second).min(room / 2);
-    let longer = first.max(second).min(room - shorter);
-    if first > second { (longer, shorter) } else { (shorter, longer) }
-}
-
-fn failure(cause: impl Display) -> Error {
+fn invalid(cause: impl Display) -> Error {
     Error::input(format!("the tokenizer is not valid: {cause}"))
 }

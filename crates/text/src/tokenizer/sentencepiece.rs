@@ -1,30 +1,39 @@
-//! Describes a SentencePiece model in the terms of a `tokenizer.json`.
+//! Reads a SentencePiece model.
 
-use std::collections::HashMap;
 use std::path::Path;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use lockstep_error::{Error, Result};
 use lockstep_files::{LFS_POINTER, lfs_pointer};
 use prost::Message;
-use serde_json::{Value, json};
-use tokenizers::AddedToken;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::models::unigram::Unigram;
+use tokenizers::normalizers::Precompiled;
+use tokenizers::{AddedToken, ModelWrapper};
 
-use super::settings::{Scheme, Settings};
+use super::added_tokens::sentinels;
+use super::class::Class;
+use super::config::{TokenizerConfig, Version};
+use super::guarded;
+use super::pipeline::Pipeline;
+use super::vocabulary::Parts;
 
+/// A value of [`TrainerSpec::model_type`].
 const UNIGRAM: i32 = 1;
+/// Values of [`Piece::kind`].
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
+/// The id of `<unk>` among the tokens that fairseq puts before the pieces.
+const FAIRSEQ_UNKNOWN_ID: usize = 3;
 
+/// The fields of `sentencepiece_model.proto` that transformers reads.
 #[derive(Message)]
-struct Model {
+struct ModelProto {
     #[prost(message, repeated, tag = "1")]
     pieces: Vec<Piece>,
     #[prost(message, required, tag = "2")]
-    trainer: Trainer,
+    trainer_spec: TrainerSpec,
     #[prost(message, required, tag = "3")]
-    normalizer: Normalizer,
+    normalizer_spec: NormalizerSpec,
 }
 
 #[derive(Message)]
@@ -38,21 +47,23 @@ struct Piece {
 }
 
 #[derive(Message)]
-struct Trainer {
+struct TrainerSpec {
     #[prost(int32, optional, tag = "3")]
-    algorithm: Option<i32>,
+    model_type: Option<i32>,
     #[prost(int32, tag = "40")]
-    unknown_id: i32,
+    unk_id: i32,
 }
 
 #[derive(Message)]
-struct Normalizer {
+struct NormalizerSpec {
     #[prost(bytes = "vec", tag = "2")]
-    character_map: Vec<u8>,
+    precompiled_charsmap: Vec<u8>,
 }
 
-/// The tokenizer without its added tokens, and the pieces that are to be added.
-pub fn describe(path: &Path, settings: &Settings) -> Result<(Value, Vec<AddedToken>)> {
+/// Each token's text and score, in the order of the ids.
+type ScoredTokens = Vec<(String, f64)>;
+
+pub fn read(path: &Path, config: &TokenizerConfig) -> Result<Parts> {
     let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
     if bytes.starts_with(LFS_POINTER.as_bytes()) {
         return Err(lfs_pointer(path));
@@ -60,116 +71,113 @@ pub fn describe(path: &Path, settings: &Settings) -> Result<(Value, Vec<AddedTok
     let refusal = |problem| {
         Error::input(format!("{} {problem}", path.display())).with_hint("pass a tokenizer.json with --tokenizer")
     };
-    let model = Model::decode(&bytes[..]).ok().filter(|model| model.pieces.len() > 3);
-    let model = model.ok_or_else(|| refusal("is not a SentencePiece model"))?;
-    let is_unigram = model.trainer.algorithm.unwrap_or(UNIGRAM) == UNIGRAM;
-    let spec = match settings.scheme {
-        Scheme::Llama if !is_unigram => byte_pairs(&model, settings),
-        Scheme::XlmRoberta | Scheme::Camembert | Scheme::Albert | Scheme::Xlnet | Scheme::Deberta | Scheme::T5 => {
-            unigram(&model, settings)
-        }
-        _ => return Err(refusal("is not a kind of SentencePiece model that this family has")),
-    };
-    let is_added = |piece: &&Piece| piece.kind == CONTROL || (piece.kind == USER_DEFINED && !is_unigram);
-    let added = model
-        .pieces
-        .iter()
-        .filter(is_added)
-        .map(|piece| AddedToken::from(&piece.text, piece.kind == CONTROL).normalized(false));
-    Ok((spec, added.chain(sentinels(&model, settings).map(|text| AddedToken::from(text, true))).collect()))
+    let proto = ModelProto::decode(&bytes[..]).ok().filter(|proto| proto.pieces.len() > FAIRSEQ_UNKNOWN_ID);
+    let proto = proto.ok_or_else(|| refusal("is not a SentencePiece model"))?;
+    if !config.class.reads_sentencepiece() || (config.class == Class::Llama && proto.is_unigram()) {
+        return Err(refusal("is not a kind of SentencePiece model that this tokenizer class has"));
+    }
+    proto.to_parts(config).map_err(|error| error.within(path.display()))
 }
 
-/// T5's `<extra_id_N>`, from the last down. mT5 has its own among its pieces.
-fn sentinels(model: &Model, settings: &Settings) -> impl Iterator<Item = String> {
-    let lacks_them =
-        settings.scheme == Scheme::T5 && !model.pieces.iter().any(|piece| piece.text.contains("<extra_id_0>"));
-    let count = if lacks_them { settings.get("extra_ids").as_u64().unwrap_or(100).min(1 << 12) } else { 0 };
-    (0..count).rev().map(|id| format!("<extra_id_{id}>"))
+impl ModelProto {
+    fn is_unigram(&self) -> bool {
+        self.trainer_spec.model_type.unwrap_or(UNIGRAM) == UNIGRAM
+    }
+
+    fn to_parts(&self, config: &TokenizerConfig) -> Result<Parts> {
+        let is_four = config.version == Version::Four;
+        // mT5 has its sentinels among its pieces.
+        let has_sentinels = self.pieces.iter().any(|piece| piece.text.contains("<extra_id_0>"));
+        let sentinels = if config.class == Class::T5 && !has_sentinels { sentinels(config) } else { Vec::new() };
+        let mut tokens = self.scored_tokens(config);
+        tokens.extend(sentinels.iter().rev().map(|token| (token.content.clone(), 0.0)));
+
+        // Version 5 goes by the class alone, and version 4 by how the model was trained.
+        let is_bpe = config.class == Class::Llama || (is_four && !self.is_unigram());
+        let model = if is_bpe { byte_pairs(&tokens, config)? } else { self.unigram(tokens, config)? };
+
+        let mut reserved_tokens = Vec::new();
+        for piece in &self.pieces {
+            let reserves_user_defined = is_four || !self.is_unigram();
+            if piece.kind == CONTROL || (piece.kind == USER_DEFINED && reserves_user_defined) {
+                reserved_tokens.push(AddedToken::from(&piece.text, piece.kind == CONTROL).normalized(false));
+            }
+        }
+        reserved_tokens.extend(sentinels);
+
+        let character_map = match self.normalizer_spec.precompiled_charsmap.as_slice() {
+            [] => None,
+            bytes => Some(guarded(|| Ok(Precompiled::from(bytes)?))?),
+        };
+        Ok(Parts { model, pipeline: Pipeline::sentencepiece(config, character_map)?, reserved_tokens })
+    }
+
+    fn scored_tokens(&self, config: &TokenizerConfig) -> ScoredTokens {
+        // ALBERT's and XLNet's own code splits a comma off a number, which version 4 imitates with a low score.
+        let avoids_commas = config.version == Version::Four && matches!(config.class, Class::Albert | Class::Xlnet);
+        let pieces = self.pieces.iter().map(|piece| {
+            let before_comma = piece.text.strip_suffix(',');
+            let is_number_with_comma = before_comma.is_some_and(|text| text.ends_with(char::is_numeric));
+            let penalty = if avoids_commas && is_number_with_comma { 100.0 } else { 0.0 };
+            (piece.text.clone(), f64::from(piece.score) - penalty)
+        });
+        let unscored = |text: &str| (text.to_owned(), 0.0);
+
+        // fairseq put tokens of its own around the pieces.
+        let mut tokens = ScoredTokens::new();
+        match config.class {
+            Class::XlmRoberta => {
+                tokens.extend(["<s>", "<pad>", "</s>", "<unk>"].map(unscored));
+                tokens.extend(pieces.skip(3));
+                tokens.push(unscored("<mask>"));
+            }
+            Class::Camembert => {
+                tokens.extend(["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>"].map(unscored));
+                tokens.push(("<unk>NOTUSED".into(), -100.0));
+                tokens.extend(pieces.skip(1));
+                tokens.push(unscored("<mask>"));
+            }
+            _ => tokens.extend(pieces),
+        }
+        tokens
+    }
+
+    fn unigram(&self, tokens: ScoredTokens, config: &TokenizerConfig) -> Result<ModelWrapper> {
+        let unknown_id = match config.class {
+            Class::XlmRoberta | Class::Camembert => Some(FAIRSEQ_UNKNOWN_ID),
+            _ => usize::try_from(self.trainer_spec.unk_id).ok(),
+        };
+        Ok(guarded(|| Unigram::from(tokens, unknown_id, false))?.into())
+    }
 }
 
-fn unigram(model: &Model, settings: &Settings) -> Value {
-    let pieces = |skipped| model.pieces[skipped..].iter().map(|piece: &Piece| json!([piece.text, piece.score]));
-    let free = |texts: &[&str]| texts.iter().map(|text| json!([text, 0.0])).collect::<Vec<_>>();
-    // fairseq put tokens of its own around the pieces.
-    let (before, skipped, after, unknown) = match settings.scheme {
-        Scheme::XlmRoberta => (free(&["<s>", "<pad>", "</s>", "<unk>"]), 3, free(&["<mask>"]), 3),
-        Scheme::Camembert => {
-            let unused = json!(["<unk>NOTUSED", -100.0]);
-            ([free(&["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>"]), vec![unused]].concat(), 1, free(&["<mask>"]), 3)
-        }
-        _ => (
-            Vec::new(),
-            0,
-            sentinels(model, settings).map(|text| json!([text, 0.0])).collect(),
-            model.trainer.unknown_id,
-        ),
-    };
-    let vocabulary: Vec<_> = before.into_iter().chain(pieces(skipped)).chain(after).collect();
-
-    let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true});
-    let words = match settings.scheme {
-        Scheme::Deberta => {
-            settings.flag("split_by_punct", false).then(|| json!({"type": "Punctuation", "behavior": "Isolated"}))
-        }
-        _ => Some(json!({"type": "WhitespaceSplit"})),
-    };
-    json!({
-        "normalizer": {"type": "Sequence", "normalizers": normalizers(&model.normalizer.character_map, settings)},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": words.into_iter().chain([spaces.clone()]).collect::<Vec<_>>()},
-        "decoder": spaces,
-        "model": {"type": "Unigram", "unk_id": unknown, "vocab": vocabulary},
-    })
-}
-
-fn normalizers(character_map: &[u8], settings: &Settings) -> Vec<Value> {
-    let replace = |pattern, content| json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": content});
-    let scheme = settings.scheme;
-    let mut steps = Vec::new();
-    if matches!(scheme, Scheme::Albert | Scheme::Xlnet) {
-        steps.extend([replace("``", "\""), replace("''", "\"")]);
-        if scheme == Scheme::Xlnet || !settings.flag("keep_accents", false) {
-            steps.extend([json!({"type": "NFKD"}), json!({"type": "StripAccents"})]);
-        }
+/// SentencePiece stores no merges: any two tokens that make a third merge.
+fn byte_pairs(tokens: &ScoredTokens, config: &TokenizerConfig) -> Result<ModelWrapper> {
+    struct Merge<'a> {
+        left: &'a str,
+        right: &'a str,
+        score: f64,
     }
-    if matches!(scheme, Scheme::Albert | Scheme::Xlnet | Scheme::Deberta)
-        && settings.flag("do_lower_case", scheme == Scheme::Albert)
-    {
-        steps.push(json!({"type": "Lowercase"}));
-    }
-    if !character_map.is_empty() {
-        steps.push(json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(character_map)}));
-    } else if scheme == Scheme::Deberta {
-        steps.extend([replace(r"\s{2,}|[\n\r\t]", " "), json!({"type": "NFC"})]);
-    }
-    if scheme == Scheme::Deberta {
-        steps.extend([json!({"type": "Strip", "strip_left": false, "strip_right": true}), replace(" {2,}", " ")]);
-    }
-    steps
-}
-
-/// SentencePiece stores no merges: any two pieces that make a third merge, in the order of the third's id.
-fn byte_pairs(model: &Model, settings: &Settings) -> Value {
-    let ids: HashMap<&str, usize> =
-        model.pieces.iter().enumerate().map(|(id, piece)| (piece.text.as_str(), id)).collect();
+    let vocabulary: Vocab = tokens.iter().map(|(text, _)| text.clone()).zip(0..).collect();
     let mut merges = Vec::new();
-    for piece in &model.pieces {
-        let splits = piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at));
-        merges.extend(splits.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+    for (text, score) in tokens {
+        for (position, _) in text.char_indices().skip(1) {
+            let (left, right) = text.split_at(position);
+            if vocabulary.contains_key(left) && vocabulary.contains_key(right) {
+                merges.push(Merge { left, right, score: *score });
+            }
+        }
     }
-    let adds_space = settings.flag("add_prefix_space", true);
-    let prepend = if !adds_space {
-        "never"
-    } else if settings.flag("legacy", false) {
-        "always"
-    } else {
-        "first"
-    };
-    json!({
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false},
-        "decoder": {"type": "Sequence", "decoders": [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": u8::from(adds_space), "stop": 0},
-        ]},
-        "model": {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": settings.text("unk_token"), "fuse_unk": true, "byte_fallback": true},
-    })
+    // Version 5 leaves them in the order of the ids. Version 4 puts the best score first, and then the longest parts.
+    if config.version == Version::Four {
+        let lengths = |merge: &Merge<'_>| (merge.left.chars().count(), merge.right.chars().count());
+        merges.sort_by(|one, other| other.score.total_cmp(&one.score).then_with(|| lengths(other).cmp(&lengths(one))));
+    }
+    let merges: Merges = merges.iter().map(|merge| (merge.left.into(), merge.right.into())).collect();
+
+    let mut builder = BPE::builder().fuse_unk(true).byte_fallback(config.class == Class::Llama);
+    if let Some(unknown) = config.special_text("unk_token") {
+        builder = builder.unk_token(unknown);
+    }
+    Ok(guarded(|| builder.vocab_and_merges(vocabulary, merges).build())?.into())
 }

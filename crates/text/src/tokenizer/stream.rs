@@ -1,47 +1,60 @@
 //! Decoding while a model generates.
 
 use lockstep_error::Result;
+use tokenizers::{
+    DecodeStream, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+};
 
-use super::Tokenizer;
+use super::{Tokenizer, guarded};
+
+type Decoder<'t> =
+    DecodeStream<'t, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Gives the text of generated tokens as soon as it is whole.
-#[derive(Debug)]
 pub struct TextStream<'t> {
     tokenizer: &'t Tokenizer,
-    /// Tokens already shown. A token's text depends on what it follows: it may or may not start with a space.
-    shown: Vec<u32>,
+    decoder: Decoder<'t>,
     /// Tokens that so far end in the middle of a character, or have no text.
     waiting: Vec<u32>,
 }
 
 impl<'t> TextStream<'t> {
     pub(super) fn new(tokenizer: &'t Tokenizer, prompt: &[u32]) -> Self {
-        Self { tokenizer, shown: prompt.to_vec(), waiting: Vec::new() }
+        let mut stream = Self { tokenizer, decoder: tokenizer.inner.decode_stream(true), waiting: Vec::new() };
+        // A token's text depends on what it follows: it may or may not start with a space.
+        for &id in prompt {
+            // The prompt's text is not shown. Tables that cannot decode it fail again at the first new token.
+            stream.push(id).ok();
+        }
+        stream.waiting.clear();
+        stream
     }
 
     /// Takes the next token, and gives the text that it completes.
     pub fn push(&mut self, id: u32) -> Result<Option<String>> {
         self.waiting.push(id);
-        let text = self.waiting_text()?.filter(|text| !text.ends_with(char::REPLACEMENT_CHARACTER));
-        if text.is_some() {
-            self.shown = std::mem::take(&mut self.waiting);
+        match guarded(|| Ok(self.decoder.step(id)))? {
+            Ok(None) => Ok(None),
+            Ok(text) => {
+                self.waiting.clear();
+                Ok(text)
+            }
+            // A stray byte makes some decoders give up on the bytes before it too, which were already shown.
+            Err(_) => {
+                self.decoder = self.tokenizer.inner.decode_stream(true);
+                guarded(|| self.decoder.step(id))?;
+                self.take_waiting_text()
+            }
         }
-        Ok(text)
     }
 
     /// Gives what is left when generation stops in the middle of a character.
-    pub fn finish(self) -> Result<Option<String>> {
-        self.waiting_text()
+    pub fn finish(mut self) -> Result<Option<String>> {
+        self.take_waiting_text()
     }
 
-    fn waiting_text(&self) -> Result<Option<String>> {
-        let before = self.tokenizer.decode(&self.shown)?;
-        let after = self.tokenizer.decode(&[self.shown.as_slice(), &self.waiting].concat())?;
-        let text = match after.strip_prefix(&before) {
-            Some(text) => text.to_owned(),
-            // An unfinished character makes some decoders give up on the bytes before it too.
-            None => self.tokenizer.decode(&self.waiting)?,
-        };
+    fn take_waiting_text(&mut self) -> Result<Option<String>> {
+        let text = self.tokenizer.decode(&std::mem::take(&mut self.waiting))?;
         Ok(Some(text).filter(|text| !text.is_empty()))
     }
 }

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use lockstep_error::{Error, Result};
+use tokenizers::TruncationDirection;
 
+use super::encode::check_length;
 use super::{Encoded, Tokenizer, guarded};
 
 /// In tokens.
@@ -27,11 +29,14 @@ pub struct Window {
 
 impl Tokenizer {
     pub fn windows(&self, question: &str, context: &str, sizes: Windows) -> Result<Vec<Window>> {
-        let mut question = self.ids(question.trim_start())?;
+        let mut question = self.split(question.trim_start(), None)?;
         let truncated = question.len() > sizes.question;
-        question.truncate(sizes.question);
-        let context = guarded(|| self.inner.encode(context, false))?;
-        let room = self.pair.room(Some(sizes.length))?.saturating_sub(question.len());
+        question.truncate(sizes.question, 0, TruncationDirection::Right);
+        question.take_overflowing();
+
+        check_length(context).map_err(|error| error.with_hint("split the context"))?;
+        let mut context = guarded(|| self.inner.encode(context, false))?;
+        let room = self.room_for_text(Some(sizes.length), true)?.map_or(0, |room| room.saturating_sub(question.len()));
         if room <= sizes.overlap && context.len() > room {
             return Err(Error::input(format!(
                 "a window of {} tokens has room for {room} of context, and the overlap is {}",
@@ -39,27 +44,18 @@ impl Tokenizer {
             ))
             .with_hint("lower --window-overlap or --question-length"));
         }
+        context.truncate(room, sizes.overlap, TruncationDirection::Right);
+        let later_pieces = context.take_overflowing();
 
-        let (mut windows, mut first) = (Vec::new(), 0);
-        loop {
-            let end = context.len().min(first + room);
-            let row = Encoded { truncated, ..self.pair.fill(&question, &context.get_ids()[first..end]) };
-            let start = row
-                .special
-                .iter()
-                .enumerate()
-                .filter(|(_, special)| !**special)
-                .nth(question.len())
-                .map_or(0, |(at, _)| at);
-            windows.push(Window {
-                row,
-                start,
-                spans: context.get_offsets()[first..end].iter().map(|&(from, to)| from..to).collect(),
-            });
-            if end == context.len() {
-                return Ok(windows);
-            }
-            first = end - sizes.overlap;
+        let mut windows = Vec::new();
+        for piece in [context].into_iter().chain(later_pieces) {
+            let spans = piece.get_offsets().iter().map(|&(from, to)| from..to).collect();
+            let row = self.add_special_tokens(question.clone(), Some(piece), truncated)?;
+            let mut text_positions = (0..row.ids.len()).filter(|&position| !row.special[position]);
+            // An empty context has no start, and no span to find there.
+            let start = text_positions.nth(question.len()).unwrap_or(row.ids.len());
+            windows.push(Window { row, start, spans });
         }
+        Ok(windows)
     }
 }

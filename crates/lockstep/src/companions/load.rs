@@ -1,0 +1,115 @@
+//! Loads a tokenizer with what the model's family says about it, for a checkpoint or for an export's folder.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES, setting};
+use lockstep_error::{Error, Result};
+use lockstep_models::FAMILIES;
+use lockstep_text::{Loaded, Tokenizer, TokenizerSource};
+
+use super::SENTENCE_CONFIG;
+use crate::opened::Opened;
+
+/// The class in which transformers 5 loads a family's `tokenizer.json`, whichever one the files name.
+const IMPOSED_CLASSES: [(&str, &str); 3] =
+    [("mistral", "TokenizersBackend"), ("modernbert", "TokenizersBackend"), ("qwen2", "Qwen2Tokenizer")];
+/// These families' position tables have two rows more than they have positions.
+const OFFSET_POSITIONS: [&str; 4] = ["roberta", "xlm-roberta", "camembert", "mpnet"];
+
+/// The model's tokenizer, and what a user should know about it.
+pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<String>)> {
+    let tokenizer = match source_of_checkpoint(opened).load()? {
+        Loaded::Ready(tokenizer) => *tokenizer,
+        Loaded::Missing => {
+            let warning = "the model has no tokenizer, so the export gets none and the cases use random tokens; \
+                           pass --tokenizer";
+            return Ok((None, vec![warning.into()]));
+        }
+        Loaded::Unsupported { class } => {
+            let warning = format!(
+                "the tokenizer class {class} is not implemented, so an export has its files as they are and no \
+                 tokenizer.json, and the check uses random tokens"
+            );
+            return Ok((None, vec![warning]));
+        }
+    };
+
+    let mut warnings = Vec::new();
+    let (size, rows) = (tokenizer.vocabulary_size(), opened.definition.interface.facts.vocabulary);
+    if size > rows {
+        warnings.push(format!(
+            "the tokenizer has {size} tokens and the embedding table {rows} rows, so texts with the later ones cannot \
+             be run"
+        ));
+    }
+    if let Some(class) = tokenizer.unknown_class() {
+        warnings.push(format!("the tokenizer class {class} is not known, so its tokenizer.json is taken in its place"));
+    }
+    if tokenizer.applies_chat_template() {
+        warnings.push(
+            "sentence-transformers puts every text through this model's chat template, and whatever runs the export \
+             must do so too: render the text as a user's message, and encode that without special tokens"
+                .into(),
+        );
+    }
+    Ok((Some(tokenizer), warnings))
+}
+
+/// The tokenizer of a model whose weights were not opened, and which is called `name` in messages.
+pub fn require_tokenizer(description: &Description, lowercase: Option<bool>, name: &str) -> Result<Tokenizer> {
+    let source = TokenizerSource { lowercase, ..source_of_files(&description.files, &description.config) };
+    match source.load()? {
+        Loaded::Ready(tokenizer) => Ok(*tokenizer),
+        Loaded::Missing => Err(Error::input(format!("{name} has no tokenizer")).with_hint("pass --tokenizer")),
+        Loaded::Unsupported { class } => Err(unsupported(&class).with_hint("pass a tokenizer.json with --tokenizer")),
+    }
+}
+
+/// The tokenizer in an export's folder, whose `config.json` is `config`.
+pub fn tokenizer_in(folder: &Path, config: &Json) -> Result<Option<Tokenizer>> {
+    match source_of_files(&tokenizer_files_in(folder), config).load()? {
+        Loaded::Unsupported { class } => Err(unsupported(&class).within(folder.display())),
+        loaded => Ok(loaded.into_tokenizer()),
+    }
+}
+
+pub fn unsupported(class: &str) -> Error {
+    Error::input(format!("the tokenizer class {class} is not implemented"))
+}
+
+/// The names of the files that decide what a tokenizer does, apart from the model's config.
+pub fn tokenizer_file_names() -> impl Iterator<Item = &'static str> {
+    TOKENIZER_FILES.into_iter().flatten().copied().chain([SENTENCE_CONFIG])
+}
+
+pub fn tokenizer_files_in(folder: &Path) -> BTreeMap<String, PathBuf> {
+    let files = tokenizer_file_names().map(|name| (name.to_owned(), folder.join(name)));
+    files.filter(|(_, path)| path.is_file()).collect()
+}
+
+pub fn source_of_checkpoint<'a>(opened: &'a Opened<'_>) -> TokenizerSource<'a> {
+    let description = &opened.checkpoint.description;
+    TokenizerSource {
+        positions: opened.definition.interface.facts.positions,
+        lowercase: opened.source.lowercase,
+        ..source_of_files(&description.files, &description.config)
+    }
+}
+
+/// With no model defined, the family and its limit are taken from the config.
+pub fn source_of_files<'a>(files: &'a BTreeMap<String, PathBuf>, config: &'a Json) -> TokenizerSource<'a> {
+    let model_type = setting(config, "model_type").as_str().unwrap_or_default();
+    let family = FAMILIES.iter().find(|family| family.model_type == model_type);
+    let imposed = IMPOSED_CLASSES.iter().find(|(imposing, _)| *imposing == model_type);
+    let table_rows = setting(config, "max_position_embeddings").as_u64().or(setting(config, "n_positions").as_u64());
+    let unused_rows = if OFFSET_POSITIONS.contains(&model_type) { 2 } else { 0 };
+    TokenizerSource {
+        files,
+        model_config: config,
+        default_class: family.map(|family| family.tokenizer_class),
+        imposed_class: imposed.map(|(_, class)| *class),
+        positions: table_rows.map(|rows| rows.saturating_sub(unused_rows) as usize),
+        lowercase: None,
+    }
+}

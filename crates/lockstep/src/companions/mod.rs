@@ -1,0 +1,127 @@
+//! The config and tokenizer files beside an export: writing ours, and holding anyone's to the source's.
+//!
+//! `docs/folder.md` has the rules.
+
+mod config;
+mod load;
+mod sentence;
+mod tokenizer;
+mod write;
+
+use std::path::Path;
+
+use lockstep_checkpoint::Json;
+use lockstep_error::Result;
+use lockstep_files::read_json;
+use lockstep_interface::Interface;
+use lockstep_text::{Fingerprint, Texts, Tokenizer};
+use lockstep_verify::report::Report;
+use serde::{Deserialize, Serialize};
+
+use crate::opened::Opened;
+use config::ExpectedConfig;
+pub use load::{load_tokenizer, require_tokenizer, tokenizer_in};
+use sentence::ExpectedModules;
+use tokenizer::ExpectedTokenizer;
+pub use write::write;
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER_JSON: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const MODULES: &str = "modules.json";
+const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+
+/// A config in an export's folder, which is empty if there is none.
+pub fn config_in(folder: &Path, name: &str) -> Result<Json> {
+    let path = folder.join(name);
+    if path.is_file() { read_json(&path) } else { Ok(Json::new()) }
+}
+
+/// Notes in `report` how the files in an export's folder differ from the source's, also on the user's `texts`.
+pub fn compare_with_source(
+    folder: &Path,
+    opened: &Opened<'_>,
+    tokenizer: Option<&Tokenizer>,
+    texts: &Texts,
+    report: &mut Report,
+) -> Result<()> {
+    let (interface, mut findings) = (&opened.definition.interface, Findings::default());
+    // Parsing a large tokenizer can take longer than the rest of a check, and the files that we write hold the very
+    // tokenizer that is already loaded.
+    if let Some(tokenizer) = tokenizer
+        && !write::has_our_tokenizer(folder, opened, tokenizer)?
+    {
+        findings = tokenizer::compare_with_source(folder, opened, tokenizer, texts)?;
+    }
+    ExpectedConfig::of(opened)?.compare(folder, interface, &mut findings)?;
+    if let Some(modules) = ExpectedModules::of(&opened.checkpoint.description)? {
+        modules.compare(folder, &mut findings)?;
+    }
+    findings.add_to(report);
+    Ok(())
+}
+
+/// What the files in an export's folder must say. Recordings store it, and those of version 1 have only `tokenizer`.
+#[derive(Serialize, Deserialize)]
+pub struct Expected {
+    tokenizer: Option<Fingerprint>,
+    tokenizer_settings: Option<ExpectedTokenizer>,
+    config: Option<ExpectedConfig>,
+    modules: Option<ExpectedModules>,
+}
+
+impl Expected {
+    pub fn of(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        let fingerprint = tokenizer.map(Fingerprint::of).transpose()?;
+        let mut tokenizer_settings = None;
+        if let (Some(tokenizer), Some(fingerprint)) = (tokenizer, &fingerprint) {
+            tokenizer_settings = Some(ExpectedTokenizer::for_recording(opened, tokenizer, fingerprint)?);
+        }
+        Ok(Self {
+            tokenizer: fingerprint,
+            tokenizer_settings,
+            config: Some(ExpectedConfig::of(opened)?),
+            modules: ExpectedModules::of(&opened.checkpoint.description)?,
+        })
+    }
+
+    pub fn compare(&self, folder: &Path, interface: &Interface, report: &mut Report) -> Result<()> {
+        let mut findings = match &self.tokenizer {
+            Some(fingerprint) => {
+                tokenizer::compare_with_recording(folder, fingerprint, self.tokenizer_settings.as_ref(), interface)?
+            }
+            None => Findings::default(),
+        };
+        match &self.config {
+            Some(config) => config.compare(folder, interface, &mut findings)?,
+            None => config::compare_stated_labels(&config_in(folder, CONFIG)?, interface, &mut findings),
+        }
+        if let Some(modules) = &self.modules {
+            modules.compare(folder, &mut findings)?;
+        }
+        findings.add_to(report);
+        Ok(())
+    }
+}
+
+/// How a folder differs from its source. A problem changes a consumer's answers and fails the check, and a note does not.
+#[derive(Default)]
+struct Findings {
+    problems: Vec<String>,
+    notes: Vec<String>,
+}
+
+impl Findings {
+    fn add_to(self, report: &mut Report) {
+        for problem in self.problems {
+            report.problem(problem);
+        }
+        report.notes.extend(self.notes);
+    }
+}
+
+/// The sentence for a setting that differs.
+fn differs(setting: &str, file: &str, found: impl std::fmt::Display, expected: impl std::fmt::Display) -> String {
+    format!("{setting} in the export's {file} is {found}, and the model's is {expected}")
+}
