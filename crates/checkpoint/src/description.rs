@@ -22,9 +22,11 @@ const VOCABULARIES: [&str; 8] = [
     "spm.model",
     "tokenizer.model",
 ];
-const WITH_VOCABULARY: [&str; 7] = [
+const WITH_VOCABULARY: [&str; 9] = [
     "merges.txt",
     "vocab.bpe",
+    "bpe.codes",
+    "dict.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

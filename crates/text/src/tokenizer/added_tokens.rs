@@ -122,7 +122,7 @@ pub fn named_special_tokens(config: &TokenizerConfig) -> Vec<(String, AddedToken
 }
 
 /// The special tokens that have no role.
-fn listed_special_tokens(config: &TokenizerConfig) -> Vec<AddedToken> {
+pub fn listed_special_tokens(config: &TokenizerConfig) -> Vec<AddedToken> {
     let list = |key| config.list(key).filter_map(|value| parse_token(value, true)).collect::<Vec<_>>();
     let (additional, extra) = (list("additional_special_tokens"), list("extra_special_tokens"));
     if config.version == Version::Five && !extra.is_empty() { extra } else { [additional, extra].concat() }

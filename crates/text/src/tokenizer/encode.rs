@@ -7,13 +7,8 @@ use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection, Truncation
 use super::chat::ChatTemplate;
 use super::{Tokenizer, guarded};
 
-/// The longest text that is encoded whole. The library needs up to 600 bytes for each byte of it.
+/// The longest text that is encoded. The library needs up to 600 bytes for each byte of it.
 const MAX_TEXT_BYTES: usize = 1 << 19;
-/// Of a longer text that is to be truncated, this much is encoded for each token that stays, and at least the minimum.
-const EXCERPT_BYTES_PER_TOKEN: usize = 16;
-const MIN_EXCERPT_BYTES: usize = 1 << 16;
-/// The tokens near the cut of an excerpt may not be those of the whole text, so this many must be left over.
-const EXCERPT_SPARE_TOKENS: usize = 256;
 
 /// One text, or a pair such as a premise and a hypothesis.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,8 +72,8 @@ impl Tokenizer {
     /// As the `tokenizer.json` alone encodes `text`, whether or not the model uses a chat template.
     pub(super) fn encode_plain(&self, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
         let room = self.room_for_text(max_length, text.second.is_some())?;
-        let first = self.split(&text.first, room)?;
-        let second = text.second.as_deref().map(|second| self.split(second, room)).transpose()?;
+        let first = self.split(&text.first)?;
+        let second = text.second.as_deref().map(|second| self.split(second)).transpose()?;
         let is_too_long = |room: &usize| first.len() + second.as_ref().map_or(0, Encoding::len) > *room;
         let Some(room) = room.filter(is_too_long) else {
             return self.add_special_tokens(first, second, false);
@@ -90,16 +85,7 @@ impl Tokenizer {
 
     /// The template writes the special tokens itself.
     fn encode_chat(&self, chat: &ChatTemplate, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
-        let shortened = Text {
-            first: self.excerpt(&text.first, max_length)?.into(),
-            second: text
-                .second
-                .as_deref()
-                .map(|second| self.excerpt(second, max_length))
-                .transpose()?
-                .map(String::from),
-        };
-        let mut encoding = self.split(&chat.render(&shortened)?, max_length)?;
+        let mut encoding = self.split(&chat.render(text)?)?;
         let Some(max_length) = max_length.filter(|&max_length| encoding.len() > max_length) else {
             return Ok(Encoded::new(&encoding, false));
         };
@@ -118,7 +104,7 @@ impl Tokenizer {
     fn chat_suffix(&self, chat: &ChatTemplate, is_pair: bool) -> Result<Vec<u32>> {
         let ids_with = |filler: &str| -> Result<Vec<u32>> {
             let text = Text { first: filler.into(), second: is_pair.then(|| filler.into()) };
-            Ok(self.split(&chat.render(&text)?, None)?.get_ids().to_vec())
+            Ok(self.split(&chat.render(&text)?)?.get_ids().to_vec())
         };
         let (short, long) = (ids_with("0")?, ids_with("1 2 3 4")?);
         let shared = short.iter().rev().zip(long.iter().rev()).take_while(|(one, other)| one == other).count();
@@ -135,7 +121,7 @@ impl Tokenizer {
                 break;
             }
             // Byte-level tokenizers know a word by the space before it, and the others drop that space.
-            let pieces = self.split(&format!(" {word}"), None)?;
+            let pieces = self.split(&format!(" {word}"))?;
             if !pieces.is_empty() && ids.len() < room {
                 *start = Some(ids.len());
             }
@@ -161,24 +147,10 @@ impl Tokenizer {
         Ok(Some(max_length - special))
     }
 
-    /// The tokens of `text`, without special ones. No more than `kept` of them need be right.
-    pub(super) fn split(&self, text: &str, kept: Option<usize>) -> Result<Encoding> {
-        let excerpt = self.excerpt(text, kept)?;
-        guarded(|| self.inner.encode_fast(excerpt, false))
-    }
-
-    /// All of `text` if it is within the limit, or else a part of it that has the `kept` tokens and more.
-    fn excerpt<'t>(&self, text: &'t str, kept: Option<usize>) -> Result<&'t str> {
-        let Err(too_long) = check_length(text) else { return Ok(text) };
-        let Some(kept) = kept else { return Err(too_long) };
-        let bytes = kept.saturating_mul(EXCERPT_BYTES_PER_TOKEN).clamp(MIN_EXCERPT_BYTES, MAX_TEXT_BYTES);
-        let excerpt = if self.truncates_left() {
-            &text[text.ceil_char_boundary(text.len() - bytes)..]
-        } else {
-            &text[..text.floor_char_boundary(bytes)]
-        };
-        let tokens = guarded(|| self.inner.encode_fast(excerpt, false))?.len();
-        if tokens < kept.saturating_add(EXCERPT_SPARE_TOKENS) { Err(too_long) } else { Ok(excerpt) }
+    /// The tokens of `text`, without special ones.
+    pub(super) fn split(&self, text: &str) -> Result<Encoding> {
+        check_length(text)?;
+        guarded(|| self.inner.encode_fast(text, false))
     }
 
     pub(super) fn add_special_tokens(
@@ -206,5 +178,5 @@ pub(super) fn check_length(text: &str) -> Result<()> {
         return Ok(());
     }
     let problem = format!("a text of {} bytes is over the limit of {} KiB", text.len(), MAX_TEXT_BYTES >> 10);
-    Err(Error::input(problem).with_hint("split it, or have it truncated with a --max-length that it far exceeds"))
+    Err(Error::input(problem).with_hint("split it into several texts"))
 }

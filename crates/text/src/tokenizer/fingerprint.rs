@@ -173,7 +173,7 @@ impl Tokenizer {
             let is_split = self.inner.get_encode_special_tokens() && self.is_special(id);
             if let Some(token) = self.inner.id_to_token(id).filter(|_| !is_split) {
                 let text = format!("{token} a {token} b{token}c {} {}", token.to_lowercase(), token.to_uppercase());
-                for id in self.split(&text, None)?.get_ids() {
+                for id in self.split(&text)?.get_ids() {
                     hasher.update(id.to_le_bytes());
                 }
             }

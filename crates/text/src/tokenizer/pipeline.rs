@@ -19,7 +19,7 @@ use tokenizers::processors::roberta::RobertaProcessing;
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{PostProcessorWrapper, SplitDelimiterBehavior};
 
-use super::class::Class;
+use super::class::{Algorithm, Class};
 use super::config::{TokenizerConfig, Version};
 use super::invalid;
 
@@ -204,7 +204,10 @@ fn pre_tokenizers_in_turn(steps: Vec<PreTokenizerWrapper>) -> PreTokenizerWrappe
 pub fn post_processor(tokenizer: &tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<PostProcessorWrapper> {
     let is_four = config.version == Version::Four;
     let template = |single, pair| template(tokenizer, config, single, pair);
-    match config.class {
+    let states_bos_or_eos = config.has("add_bos_token") || config.has("add_eos_token");
+    // Version 5's ALBERT sets its template up before the base class reads these keys, which then replace it.
+    let follows_keys = config.class == Class::Albert && config.version == Version::Five && states_bos_or_eos;
+    match if follows_keys { Class::Generic } else { config.class } {
         Class::Bert | Class::Albert | Class::DebertaV2 => template("cls $A sep", "cls $A sep $B:1 sep:1"),
         Class::Mpnet if is_four => template("cls $A sep", "cls $A sep sep $B:1 sep:1"),
         Class::Mpnet | Class::Roberta => {
@@ -269,7 +272,12 @@ fn template(
 }
 
 fn token_with_id(tokenizer: &tokenizers::Tokenizer, config: &TokenizerConfig, key: &str) -> Result<(String, u32)> {
-    let text = config.required_text(key)?;
+    // Version 4's converters of SentencePiece models spell these tokens out, whatever the config names.
+    let is_fixed = config.version == Version::Four && config.class.algorithm() == Some(Algorithm::Unigram);
+    let text = match config.class.default_token(key) {
+        Some(usual) if is_fixed => usual.to_owned(),
+        _ => config.required_text(key)?,
+    };
     let id = tokenizer.token_to_id(&text);
     let id = id.ok_or_else(|| Error::input(format!("the tokenizer's {key}, {text:?}, is not in its vocabulary")))?;
     Ok((text, id))

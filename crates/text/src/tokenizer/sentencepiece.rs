@@ -10,7 +10,7 @@ use tokenizers::models::unigram::Unigram;
 use tokenizers::normalizers::Precompiled;
 use tokenizers::{AddedToken, ModelWrapper};
 
-use super::added_tokens::sentinels;
+use super::added_tokens::{listed_special_tokens, sentinels};
 use super::class::Class;
 use super::config::{TokenizerConfig, Version};
 use super::guarded;
@@ -104,6 +104,10 @@ impl ModelProto {
             }
         }
         reserved_tokens.extend(sentinels);
+        // Version 5 passes these on as the list of further special tokens, which one in the config displaces.
+        if config.version == Version::Five && !listed_special_tokens(config).is_empty() {
+            reserved_tokens.clear();
+        }
 
         let character_map = match self.normalizer_spec.precompiled_charsmap.as_slice() {
             [] => None,
@@ -122,20 +126,27 @@ impl ModelProto {
             (piece.text.clone(), f64::from(piece.score) - penalty)
         });
         let unscored = |text: &str| (text.to_owned(), 0.0);
+        // Version 5 gives these places to whichever tokens the config names.
+        let in_role = |key: &str, usual: &str| {
+            let named = config.special_text(key).filter(|_| config.version == Version::Five);
+            unscored(named.as_deref().unwrap_or(usual))
+        };
 
         // fairseq put tokens of its own around the pieces.
         let mut tokens = ScoredTokens::new();
         match config.class {
             Class::XlmRoberta => {
-                tokens.extend(["<s>", "<pad>", "</s>", "<unk>"].map(unscored));
+                tokens.extend([in_role("bos_token", "<s>"), in_role("pad_token", "<pad>")]);
+                tokens.extend([in_role("eos_token", "</s>"), in_role("unk_token", "<unk>")]);
                 tokens.extend(pieces.skip(3));
-                tokens.push(unscored("<mask>"));
+                tokens.push(in_role("mask_token", "<mask>"));
             }
             Class::Camembert => {
-                tokens.extend(["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>"].map(unscored));
+                tokens.extend([unscored("<s>NOTUSED"), in_role("pad_token", "<pad>")]);
+                tokens.extend([unscored("</s>NOTUSED"), in_role("unk_token", "<unk>")]);
                 tokens.push(("<unk>NOTUSED".into(), -100.0));
                 tokens.extend(pieces.skip(1));
-                tokens.push(unscored("<mask>"));
+                tokens.push(in_role("mask_token", "<mask>"));
             }
             _ => tokens.extend(pieces),
         }

@@ -29,12 +29,12 @@ pub struct Window {
 
 impl Tokenizer {
     pub fn windows(&self, question: &str, context: &str, sizes: Windows) -> Result<Vec<Window>> {
-        let mut question = self.split(question.trim_start(), None)?;
+        let mut question = self.split(question.trim_start())?;
         let truncated = question.len() > sizes.question;
         question.truncate(sizes.question, 0, TruncationDirection::Right);
         question.take_overflowing();
 
-        check_length(context).map_err(|error| error.with_hint("split the context"))?;
+        check_length(context)?;
         let mut context = guarded(|| self.inner.encode(context, false))?;
         let room = self.room_for_text(Some(sizes.length), true)?.map_or(0, |room| room.saturating_sub(question.len()));
         if room <= sizes.overlap && context.len() > room {
