@@ -75,7 +75,11 @@ impl Journal {
     /// Makes all the renames, or after an error undoes them.
     pub fn carry_out(&self, destination: &Path, staging: &Path) -> Result<()> {
         let outcome = self.write(destination, staging).and_then(|()| self.move_files(destination, staging));
-        let Err(error) = outcome else { return Self::remove(staging) };
+        let Err(error) = outcome else {
+            // The journal may be gone by now, and without it a rollback would not be safe.
+            let hint = "the new export is whole and in place, but may not last; convert again";
+            return Self::remove(staging).map_err(|error| error.with_hint(hint));
+        };
         match self.roll_back(destination, staging) {
             Ok(()) => Err(error),
             Err(second) => Err(error.with_hint(format!(
