@@ -146,7 +146,10 @@ class AdapterSweep:
                     self.sweep.random(*self.path, repr(way))
                     trial = functools.partial(self.trial, trained_with=way, added=added, stored_as=stored_as)
                     path = [*self.path, "embeddings", f"{added} added", stored_as]
-                    self.sweep.record(path, way, trial({}, ["tied"]))
+                    self.sweep.record(path, way, trial({}, ["tied", *way]))
+
+    def is_embedding(self, name: str) -> bool:
+        return ".lora_" not in name and (f".{self.base.embedding}." in name or ".shared." in name)
 
     def trial(
         self,
@@ -159,10 +162,7 @@ class AdapterSweep:
         def load_base() -> Any:
             model = self.base.model_class.from_pretrained(self.folders[stored_as])
             if added:
-                # The same rows each time: where the adapter does not save them, lockstep has to refuse.
-                with torch.random.fork_rng():
-                    torch.manual_seed(0)
-                    model.resize_token_embeddings(self.tokens + added, mean_resizing=False)
+                model.resize_token_embeddings(self.tokens + added, mean_resizing=False)
             return model
 
         folder = self.sweep.fresh("model")
@@ -175,6 +175,8 @@ class AdapterSweep:
                 tiny.randomize((name, weight) for name, weight in tuned.named_parameters() if weight.requires_grad)
                 tuned.save_pretrained(folder)
                 feed = tiny.batch(tuned.config)
+                if added and not any(self.is_embedding(name) for name in peft.load_peft_weights(str(folder))):
+                    raise ValueError("it does not save the added rows")
         except Rejection as rejection:
             return Result(Verdict.REJECTED, str(rejection))
         edit_json(folder / "adapter_config.json", change)

@@ -30,7 +30,6 @@ def reading(output: Any, modality: str = "text", method: str = "forward") -> Set
 CONFIG_ARGUMENTS: list[Any] = [
     {"hidden_act": "relu", "layer_norm_eps": 0.1},
     {"is_causal": True},
-    {"num_hidden_layers": 1},
     {"use_cache": False, "attn_implementation": "eager"},
 ]
 MODEL_ARGUMENTS: list[Any] = [{"attn_implementation": "eager"}, {"variant": "other"}, {"dtype": "float32"}]

@@ -203,6 +203,12 @@ impl LoraConfig {
         strings(self.get("modules_to_save")).iter().any(|module| format!(".{path}.").contains(&format!(".{module}.")))
     }
 
+    /// Whether the head shares the trained copy of the embeddings. PEFT sees to that only under these two names.
+    pub fn ties_saved_embeddings(&self) -> bool {
+        let is_embedding = |module: &&str| ends_with(module, "embed_tokens") || ends_with(module, "lm_head");
+        is_truthy(self.get("ensure_weight_tying")) && strings(self.get("modules_to_save")).iter().any(is_embedding)
+    }
+
     /// The rows of `module` that `trainable_token_indices` replaces.
     pub fn token_indices(&self, module: &str) -> Result<Vec<usize>> {
         let key = "trainable_token_indices";

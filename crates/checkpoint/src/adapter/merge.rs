@@ -46,14 +46,17 @@ struct Base<'b> {
 pub fn merge(adapter: &Weights, config: &LoraConfig, weights: &mut Weights, may_tie: bool) -> Result<()> {
     let changes = Changes::of(adapter, config)?;
     let mut base = Base { prefix: Prefix::find(&changes, weights)?, weights, may_tie };
-    let keeps_ties = is_truthy(config.get("ensure_weight_tying"));
+    // PEFT then shares the two matrices among the tied modules, of which its file names only some.
+    if is_truthy(config.get("ensure_weight_tying")) && changes.low_rank.values().any(|each| each.is_embedding) {
+        return Err(config.refuse("ensure_weight_tying", "is not implemented for LoRA on embeddings"));
+    }
 
     // In PEFT's order, since a later change may be to what an earlier one loaded.
     for (name, tensor) in &changes.overwritten {
         base.replace(name, tensor.adapted(None, Tie::Kept))?;
     }
     for (name, tensor) in &changes.copies {
-        base.replace(name, tensor.adapted(None, if keeps_ties { Tie::Kept } else { Tie::Broken }))?;
+        base.replace(name, tensor.adapted(None, if config.ties_saved_embeddings() { Tie::Kept } else { Tie::Broken }))?;
     }
     for (module, rows) in &changes.token_rows {
         let table = base.weight_of(module)?;
@@ -63,10 +66,7 @@ pub fn merge(adapter: &Weights, config: &LoraConfig, weights: &mut Weights, may_
         base.replace(&format!("{module}.weight"), table.adapted(Some(update), tie))?;
     }
     for (module, matrices) in &changes.low_rank {
-        // To keep a tie, PEFT takes the head out of `target_modules` and gives it the embeddings' matrices.
-        if !keeps_ties || is_in_layer(module) {
-            config.check_targeted(module)?;
-        }
+        config.check_targeted(module)?;
         let weight = base.weight_of(module)?;
         let transposed = matrices.is_embedding || base.stores_inputs_first(module);
         let update = low_rank_update(config, module, matrices, weight, transposed)?;
@@ -217,7 +217,11 @@ impl Base<'_> {
     }
 
     fn weight_of(&self, module: &str) -> Result<&Stored> {
-        self.weights.get(&self.stored_name(&format!("{module}.weight"))).ok_or_else(|| misfit(module))
+        match self.weights.get(&self.stored_name(&format!("{module}.weight"))) {
+            Some(weight) => Ok(weight),
+            None if self.may_tie && !is_in_layer(module) => Err(misfit(&format!("{module}, which may be tied"))),
+            None => Err(misfit(module)),
+        }
     }
 
     /// Where the change keeps ties, it also replaces the copies that a file may store of a tied matrix.

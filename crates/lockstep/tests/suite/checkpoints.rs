@@ -1,9 +1,10 @@
 //! Each form of checkpoint gives the same export as a tidy folder.
 
+use lockstep_checkpoint::Weights;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::support::{Sandbox, testdata};
+use crate::support::{self, Sandbox, expect, testdata};
 
 /// The weights and the graph, apart from the names that wrappers change.
 fn essence(sandbox: &Sandbox, out: &str) -> (usize, Vec<Vec<u8>>) {
@@ -70,6 +71,36 @@ fn an_archives_own_forward_can_be_the_reference() {
     // The same weights, but a forward that our definition does not describe.
     sandbox.run(0, "verify @checkpoints/traced-shifted.pt out");
     sandbox.run(1, "verify @checkpoints/traced-shifted.pt out --archive-forward");
+}
+
+#[test]
+fn an_archive_is_read_in_place_with_its_buffers_and_needs_no_temporary_folder() {
+    let weights = Weights::open(testdata("checkpoints/traced.pt").as_ref()).unwrap();
+    assert_eq!(weights.require("model.bert.embeddings.position_ids").unwrap().shape, [1, 32]);
+    let (file, _) = weights.require("model.classifier.weight").unwrap().place().unwrap();
+    assert!(file.ends_with("traced.pt"));
+
+    let sandbox = Sandbox::new();
+    expect(0, sandbox.command("convert @checkpoints/traced.pt out --no-verify").env("TMPDIR", sandbox.path("absent")));
+}
+
+#[test]
+fn the_config_may_name_the_weights_file() {
+    let sandbox = Sandbox::with_model("checkpoints");
+    sandbox.edit_json("model/config.json", |config| config["transformers_weights"] = "other.safetensors".into());
+    sandbox.refuses("convert model out", &["transformers_weights", "other.safetensors"]);
+    sandbox.write("model/other.safetensors", sandbox.read("model/model.safetensors"));
+    let weights = support::open(&sandbox.path("model"), None).weights;
+    assert!(weights.iter().all(|(_, tensor)| tensor.place().unwrap().0.ends_with("other.safetensors")));
+}
+
+#[test]
+fn a_config_may_have_the_numbers_that_only_python_writes() {
+    let sandbox = Sandbox::with_model("models/bert");
+    let config = String::from_utf8(sandbox.read("model/config.json")).unwrap();
+    sandbox
+        .write("model/config.json", config.replacen('{', r#"{"best_loss": NaN, "limits": [-Infinity, Infinity],"#, 1));
+    sandbox.run(0, "convert model out --no-verify");
 }
 
 #[test]
