@@ -161,7 +161,10 @@ class SentenceSweep:
         def found() -> Outputs:
             export = self.sweep.convert(folder)
             limit = read_json(export / "tokenizer_config.json")["model_max_length"]
-            texts = [f"--text={text}" for text in TEXTS]
+            # As a consumer does, from the export's own file.
+            settings = read_json(export / MODEL_FILE)
+            prompt = settings.get("prompts", {}).get(settings.get("default_prompt_name")) or ""
+            texts = [f"--text={prompt}{text}" for text in TEXTS]
             rows = token_rows(self.sweep, folder, *texts, "--pad", "--max-length", limit)
             feed = {name: np.array([row[name] for row in rows]) for name in rows[0]}
             return tiny.run_graph(export / "model.onnx", feed)

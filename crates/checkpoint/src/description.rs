@@ -70,6 +70,9 @@ impl Description {
         homes.extend(run_folder(&trunk));
 
         description.read_config(named_config.as_ref(), &homes)?;
+        if let Some(model_type) = source.infer_model_type.and_then(|infer| infer(&description.config)) {
+            description.config.entry("model_type").or_insert(model_type.into());
+        }
         if let Some(adapted) = &places.adapted {
             adapted.correct_config(&mut description.config)?;
         }
@@ -131,14 +134,6 @@ impl Description {
         };
         self.config = read_json(&path)?;
         self.config_path = path;
-        // Google's own BERT configs are older than the key.
-        let is_googles =
-            ["hidden_act", "intermediate_size", "type_vocab_size"].map(|key| self.config.contains_key(key));
-        let says_otherwise = self.config.contains_key("embedding_size")
-            || setting(&self.config, "architectures")[0].as_str().is_some_and(|class| !class.starts_with("Bert"));
-        if is_googles == [true; 3] && !says_otherwise {
-            self.config.entry("model_type").or_insert("bert".into());
-        }
         Ok(())
     }
 

@@ -41,7 +41,11 @@ pub struct Source {
     pub set: Vec<(String, String)>,
     /// Whether downloads show bars on a terminal.
     pub progress: bool,
+    /// For a config without a `model_type`. Which configs can do without is for the caller to say.
+    pub infer_model_type: Option<InferModelType>,
 }
+
+pub type InferModelType = fn(&Json) -> Option<&'static str>;
 
 /// An opened model. No tensor has been read yet.
 pub struct Checkpoint {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::format::refusal_by_name;
 use crate::place::Place;
-use crate::{Description, Format, setting};
+use crate::{Description, Format, Weights, setting};
 
 /// In transformers' order of preference.
 const CONVENTIONAL: [&str; 4] =
@@ -85,9 +85,17 @@ pub fn unread_files(place: &Place, read: &BTreeMap<String, PathBuf>) -> Vec<Stri
         // Beside a file that the user picked, the others are most often the run's other checkpoints.
         let is_other_checkpoint =
             place.chosen_file().is_some() || WHOLE_MODELS.iter().any(|start| lowercase.starts_with(start));
-        holds_tensors && is_model_file(place, name) && (is_named_as_head || !is_other_checkpoint)
+        holds_tensors
+            && is_model_file(place, name)
+            && (is_named_as_head || !(is_other_checkpoint || is_data(place, name)))
     };
     place.names().into_iter().filter(|name| !read.contains_key(name) && may_hold_head(name)).collect()
+}
+
+/// Whether a file on disk is safetensors with no layer in it, such as saved outputs.
+fn is_data(place: &Place, name: &str) -> bool {
+    let Some(folder) = place.folder().filter(|_| name.ends_with(".safetensors")) else { return false };
+    Weights::open(&folder.join(name)).is_ok_and(|file| !file.iter().any(|(tensor, _)| tensor.contains("weight")))
 }
 
 /// For a training run's folder that has no weights itself, the checkpoint inside it.

@@ -15,6 +15,7 @@ mod heads;
 pub mod labels;
 mod layers;
 mod locate;
+mod model_type;
 mod request;
 mod scope;
 mod sentence;
@@ -32,6 +33,7 @@ pub use audit::Audit;
 pub use config::keys::Treatment;
 pub use families::FAMILIES;
 pub use family::Family;
+pub use model_type::infer_model_type;
 pub use request::{Extra, Head, HeadInput, Request};
 
 use context::{Access, Context};

@@ -141,7 +141,7 @@ impl<'g> Scope<'g> {
     /// The same, where the weight is the token embeddings whatever is stored.
     pub fn tied_lm_head(&self, name: &str, x: Tensor<'g>, bias: Option<Tensor<'g>>) -> Tensor<'g> {
         let table = self.cx.token_table();
-        if self.cx.weights.get(&table).is_some_and(|table| table.is_adapted()) {
+        if self.cx.weights.get(&table).is_some_and(|table| table.is_untied_by_adapter()) {
             let problem = format!("the adapter changes the token embeddings, to which {name} is tied");
             let hint = "merge it with PEFT, save the result, and convert that";
             self.config().fail(Error::input(problem).with_hint(hint));

@@ -6,6 +6,7 @@ use lockstep_checkpoint::sentence::{MODEL_SETTINGS_FILE, TRANSFORMER_SETTINGS_FI
 use lockstep_error::{Error, Result};
 use lockstep_graph::{Dtype, Reduce, Tensor};
 
+use crate::forward::Forward;
 use crate::heads;
 use crate::scope::Scope;
 use settings::{Chain, Layer, LayerKind, PoolingMode};
@@ -17,29 +18,49 @@ const MIN_NORM: f64 = 1e-12;
 /// Far below any real value, yet its square is finite, so that an empty row can be normalised.
 const BELOW_ANY_VALUE: f64 = -1e9;
 
-/// From `[batch, tokens, width]` and the mask of the real tokens, `[batch, width]`.
-pub fn embed<'g>(w: &Scope<'g>, hidden: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
-    run_chain(w, hidden, mask).unwrap_or_else(|error| {
+pub struct Embeddings<'g> {
+    /// `[batch, tokens, width]`: what is pooled.
+    pub tokens: Tensor<'g>,
+    /// `[batch, width]`
+    pub sentence: Tensor<'g>,
+}
+
+/// `last_hidden_state` is what the trunk gave in `forward`.
+pub fn embed<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor<'g>) -> Embeddings<'g> {
+    run_chain(w, forward, last_hidden_state).unwrap_or_else(|error| {
         // The graph is thrown away, and the error is reported, once it has been built.
         w.config().fail(error);
-        hidden.pick(0)
+        Embeddings { tokens: last_hidden_state, sentence: last_hidden_state.pick(0) }
     })
 }
 
-fn run_chain<'g>(w: &Scope<'g>, hidden: Tensor<'g>, mask: Tensor<'g>) -> Result<Tensor<'g>> {
+fn run_chain<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor<'g>) -> Result<Embeddings<'g>> {
     let chain = Chain::read(w.cx.description)?;
-    if chain.hidden_state.is_some_and(|index| index != -1) {
-        return Err(Error::input("modality_config takes one of hidden_states").within(TRANSFORMER_SETTINGS_FILE));
-    }
-    let pooled: Vec<_> = chain.pooling_modes.iter().map(|mode| pool(*mode, hidden, mask)).collect();
-    let mut x = w.g.concat(&pooled, 1).named(chain.pooling_path);
+    let tokens = match chain.hidden_state {
+        Some(index) => hidden_state(forward, last_hidden_state, index)?,
+        None => last_hidden_state,
+    };
+    let mask = forward.real_tokens();
+    let pooled: Vec<_> = chain.pooling_modes.iter().map(|mode| pool(*mode, tokens, mask)).collect();
+    let mut sentence = w.g.concat(&pooled, 1).named(chain.pooling_path);
     for layer in &chain.layers {
-        x = run_layer(w, layer, x).named(layer.path);
+        sentence = run_layer(w, layer, sentence).named(layer.path);
     }
-    match chain.truncate_dim {
-        Some(end) => truncate(x, end),
-        None => Ok(x),
+    if let Some(end) = chain.truncate_dim {
+        sentence = truncate(sentence, end)?;
     }
+    Ok(Embeddings { tokens, sentence })
+}
+
+/// `hidden_states[index]`, where a negative index counts from the end.
+fn hidden_state<'g>(forward: &Forward<'g>, last_hidden_state: Tensor<'g>, index: i64) -> Result<Tensor<'g>> {
+    let mut states = forward.recorded.borrow().layer_inputs.clone();
+    states.push(last_hidden_state);
+    let from_start = if index < 0 { index + states.len() as i64 } else { index };
+    usize::try_from(from_start).ok().and_then(|at| states.get(at).copied()).ok_or_else(|| {
+        Error::input(format!("modality_config takes hidden_states[{index}], and there are {}", states.len()))
+            .within(TRANSFORMER_SETTINGS_FILE)
+    })
 }
 
 fn pool<'g>(mode: PoolingMode, x: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {

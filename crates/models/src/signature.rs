@@ -131,9 +131,9 @@ impl<'g> Signature<'g, '_> {
         match task {
             FeatureExtraction => self.output(names::LAST_HIDDEN_STATE, hidden, Meaning::Hidden),
             SentenceEmbedding => {
-                self.output(names::TOKEN_EMBEDDINGS, hidden, Meaning::Hidden);
-                let embedding = sentence::embed(&self.trunk, hidden, forward.real_tokens());
-                self.output(names::SENTENCE_EMBEDDING, embedding, Meaning::Embedding);
+                let embeddings = sentence::embed(&self.trunk, forward, hidden);
+                self.output(names::TOKEN_EMBEDDINGS, embeddings.tokens, Meaning::Hidden);
+                self.output(names::SENTENCE_EMBEDDING, embeddings.sentence, Meaning::Embedding);
             }
             QuestionAnswering => {
                 let both = self.with_width(head(hidden), 2);

@@ -25,8 +25,6 @@ const MAX_TENSOR_BYTES: u64 = 10 << 30;
 /// These two end the walk through a pickle whose objects contain themselves, or each other many times over.
 const MAX_ATTRIBUTES: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 1024;
-/// How the names of rotary frequencies end. They follow from the config, and no state dict has them.
-const DERIVED_BUFFER: &str = "inv_freq";
 
 /// A tensor as a view of a storage. All is counted in elements.
 pub struct View {
@@ -55,10 +53,8 @@ pub fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let mut tensors = Vec::new();
     for (name, arguments) in find_tensors(&pickle).map_err(|problem| pickle::explain(path, &problem))? {
         let view = archive.view(&pickle, arguments).ok_or_else(|| damaged(path, format!("{name} is no tensor")))?;
-        if !name.ends_with(DERIVED_BUFFER) {
-            // tch writes `|` for the dots in a name, since libtorch allows none.
-            tensors.push((name.replace('|', "."), archive.locate(view)?));
-        }
+        // tch writes `|` for the dots in a name, since libtorch allows none.
+        tensors.push((name.replace('|', "."), archive.locate(view)?));
     }
     Ok(tensors)
 }

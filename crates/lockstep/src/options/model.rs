@@ -61,7 +61,8 @@ pub struct Model {
 impl Source {
     pub(crate) fn files(&self) -> lockstep_checkpoint::Source {
         let Self { name: model, revision, config, tokenizer, set, base, progress, .. } = self.clone();
-        lockstep_checkpoint::Source { model, revision, config, tokenizer, base, set, progress }
+        let infer_model_type = Some(lockstep_models::infer_model_type as _);
+        lockstep_checkpoint::Source { model, revision, config, tokenizer, base, set, progress, infer_model_type }
     }
 }
 

@@ -56,6 +56,20 @@ fn truncate_dim_keeps_the_start_of_the_normalised_embedding() {
 }
 
 #[test]
+fn modality_config_chooses_the_layer_that_is_pooled() {
+    let sandbox = Sandbox::with_model(SENTENCE_MODEL);
+    let with_layers =
+        lockstep_models::Request { outputs: vec![lockstep_models::Extra::HiddenStates], ..Default::default() };
+    let layer = output(&sandbox, &with_layers, "hidden_states.1");
+    let from_last_layer = embedding(&sandbox);
+    let text = json!({"method": "forward", "method_output_name": ["hidden_states", -2]});
+    set(&sandbox, TRANSFORMER, "modality_config", json!({"text": text}));
+    assert_eq!(output(&sandbox, &Default::default(), names::TOKEN_EMBEDDINGS), layer);
+    assert_ne!(embedding(&sandbox), from_last_layer);
+    sandbox.run(0, "convert model out --longest 8 --optimize");
+}
+
+#[test]
 fn the_transformers_settings_override_the_config_under_each_of_their_names() {
     for name in lockstep_checkpoint::sentence::TRANSFORMER_SETTINGS_NAMES {
         let sandbox = Sandbox::with_model(SENTENCE_MODEL);
@@ -184,7 +198,8 @@ fn an_adapter_of_the_bare_trunk_replaces_norms_that_are_stored_as_gamma_and_beta
         counting("encoder.layer.0.attention.self.query.lora_B.weight", &[8, 1], 0.0),
     ];
     let settings = json!({"r": 1, "target_modules": ["query"], "modules_to_save": ["embeddings.LayerNorm"]});
-    let merged = open(&adapter("checkpoints/gamma-beta.bin", settings, &tensors)).weights;
+    let sandbox = adapter("checkpoints/gamma-beta.bin", settings, &tensors);
+    let merged = open(&sandbox).weights;
     assert_eq!(values(&merged, "bert.embeddings.LayerNorm.gamma"), tensors[0].values());
     assert_eq!(values(&merged, "bert.embeddings.LayerNorm.beta"), tensors[1].values());
     let base = Weights::open(testdata("checkpoints/gamma-beta.bin").as_ref()).unwrap();

@@ -12,7 +12,7 @@ use crate::activation::Activation;
 
 // `config_sentence_transformers.json`
 //   implemented: `truncate_dim`, and `model_type`, of which only SentenceTransformer makes embeddings this way
-//   the tokenizer's, since a prompt is text: `prompts`, `default_prompt_name`
+//   carried over, since a prompt is text that the consumer puts before its own: `prompts`, `default_prompt_name`
 //   harmless: `similarity_fn_name`, `requirements`, `__version__`
 //
 // Dense: `in_features` is harmless, since the tensors must fit; the rest is implemented, apart from `init_weight` and
