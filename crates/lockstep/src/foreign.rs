@@ -28,6 +28,10 @@ pub fn infer_request(
     let mut request = given;
     if request.task.is_none() && request.heads.is_empty() {
         request.task = infer_task(export, &request, checkpoint)?;
+        // Outputs that are not named as the trunk's may come from the layers that our definition lacks.
+        if request.task == Some(Task::FeatureExtraction) && export.evident_task().is_none() {
+            survey(checkpoint, &request)?.audit.require_all_accounted_for()?;
+        }
     }
     // optimum's name for a task leaves it open whether there is a cache.
     if request.task == Some(Task::TextGeneration) && export.has_cache() {

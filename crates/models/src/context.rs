@@ -38,12 +38,18 @@ impl<'a> Context<'a> {
     pub fn new(checkpoint: &'a Checkpoint, prefix: Option<&str>, access: Access) -> Result<Self> {
         let Checkpoint { description, weights, .. } = checkpoint;
         let family = Family::of(description)?;
+        let config = Config::new(description, family)?;
+        let prefixes = locate::find_trunk(weights, family, prefix);
+        if prefixes.is_err() {
+            // The trunk is found by its first layer, so a config without layers is the better explanation.
+            config.refuse_no_layers()?;
+        }
         Ok(Self {
             description,
             weights,
             family,
-            prefixes: locate::find_trunk(weights, family, prefix)?,
-            config: Config::new(description, family)?,
+            prefixes: prefixes?,
+            config,
             used: RefCell::default(),
             problems: RefCell::default(),
             equals_table: RefCell::default(),
@@ -58,6 +64,9 @@ impl<'a> Context<'a> {
             None => "is missing".into(),
             Some(tensor) if matches!(tensor.element, Element::Other(_)) => {
                 format!("holds {}, as in a quantized checkpoint", tensor.element.name())
+            }
+            Some(tensor) if tensor.shape.first() == Some(&0) => {
+                "has no rows, as with a num_labels or vocab_size of 0".into()
             }
             Some(tensor) if tensor.shape != shape => format!("has the shape {:?}, not {shape:?}", tensor.shape),
             Some(_) => return,
@@ -112,9 +121,10 @@ impl<'a> Context<'a> {
         let is_from_adapter = stored.is_adapted() || embeddings.is_adapted();
         if self.config.flag("tie_word_embeddings") && !self.config.is_for_5() && !is_from_adapter {
             let problem = format!(
-                "{} ties {own} to {table}, and their stored values differ; \
+                "with {}, {own} is tied to {table}, and their stored values differ; \
                  transformers 4 keeps one of them, and transformers 5 uses each as it is stored",
-                self.config.quote(&["tie_word_embeddings"])
+                // With `torchscript`, transformers 4 trains a copy, and then loses it when it loads the model.
+                self.config.quote(&["tie_word_embeddings", "torchscript"])
             );
             self.config.fail_here(Error::input(problem).with_hint(format!(
                 "to use each as it is stored, pass --set transformers_version={TRANSFORMERS_5}; \

@@ -11,8 +11,8 @@ use crate::context::Context;
 /// A module: where its weights are stored, and the path that its values are named by.
 #[derive(Clone)]
 pub struct Scope<'g> {
-    pub cx: &'g Context<'g>,
-    pub g: &'g Builder,
+    pub context: &'g Context<'g>,
+    pub graph: &'g Builder,
     /// How its tensors' names start in the checkpoint. Empty, or ends in a separator.
     stored: String,
     /// transformers' path of the module, whatever the checkpoint wraps it in. Empty, or ends in a dot.
@@ -22,16 +22,16 @@ pub struct Scope<'g> {
 impl<'g> Scope<'g> {
     pub fn new(context: &'g Context<'g>, graph: &'g Builder, stored: &str, path: &str) -> Self {
         let path = if path.is_empty() { String::new() } else { format!("{path}.") };
-        Self { cx: context, g: graph, stored: stored.into(), path }
+        Self { context, graph, stored: stored.into(), path }
     }
 
     /// The whole model, where its heads are.
     pub fn root(&self) -> Self {
-        Self::new(self.cx, self.g, &self.cx.prefixes.root, "")
+        Self::new(self.context, self.graph, &self.context.prefixes.root, "")
     }
 
     pub fn trunk(&self) -> Self {
-        Self::new(self.cx, self.g, &self.cx.prefixes.trunk, self.cx.family.layout.base_model_prefix)
+        Self::new(self.context, self.graph, &self.context.prefixes.trunk, self.context.family.layout.base_model_prefix)
     }
 
     /// The submodule `name`. An empty name stays in this module.
@@ -44,7 +44,7 @@ impl<'g> Scope<'g> {
     }
 
     pub fn config(&self) -> &'g Config<'g> {
-        &self.cx.config
+        &self.context.config
     }
 
     /// Marks `x` as the output of the submodule `name`.
@@ -54,7 +54,7 @@ impl<'g> Scope<'g> {
 
     /// The shape of the tensor `name`, if it is stored.
     pub fn shape_of(&self, name: &str) -> Option<&'g [usize]> {
-        self.cx.weights.get(&self.stored_name(name)).map(|tensor| tensor.shape.as_slice())
+        self.context.weights.get(&self.stored_name(name)).map(|tensor| tensor.shape.as_slice())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -68,13 +68,13 @@ impl<'g> Scope<'g> {
     /// A tensor that is stored in `shape`, viewed in another.
     pub fn weight_as(&self, name: &str, shape: &[usize], view: &[usize]) -> Tensor<'g> {
         let stored = self.stored_name(name);
-        self.cx.require(&stored, shape);
-        self.g.weight(&stored, view)
+        self.context.require(&stored, shape);
+        self.graph.weight(&stored, view)
     }
 
     /// A tensor that may be stored under another name, or under both.
     pub fn weight_or(&self, name: &str, other: &str, shape: &[usize]) -> Tensor<'g> {
-        self.cx.used.borrow_mut().insert(self.stored_name(other));
+        self.context.used.borrow_mut().insert(self.stored_name(other));
         self.weight(if self.has(other) && !self.has(name) { other } else { name }, shape)
     }
 
@@ -91,7 +91,7 @@ impl<'g> Scope<'g> {
 
     /// A linear layer with as many outputs as are stored, such as one for each label.
     pub fn project(&self, name: &str, x: Tensor<'g>, bias: bool) -> Tensor<'g> {
-        self.linear_with(name, x, self.cx.rows_of(&self.at(name).stored_name("weight")), bias)
+        self.linear_with(name, x, self.context.rows_of(&self.at(name).stored_name("weight")), bias)
     }
 
     /// transformers' `Conv1D`: a linear layer whose weight is stored transposed.
@@ -123,39 +123,39 @@ impl<'g> Scope<'g> {
 
     /// Looks tokens up in the module `name`, whose table may be tied to others. It has as many rows as are stored.
     pub fn embed_tokens(&self, name: &str, ids: Tensor<'g>, width: usize) -> Tensor<'g> {
-        let stored = self.cx.resolve_tie(self.at(name).stored_name("weight"));
+        let stored = self.context.resolve_tie(self.at(name).stored_name("weight"));
         self.name(name, self.token_matrix(&stored, width).gather(0, ids))
     }
 
     /// The linear layer `name`, which scores the vocabulary and may be tied to the token embeddings.
     pub fn lm_head(&self, name: &str, x: Tensor<'g>, bias: Option<Tensor<'g>>) -> Tensor<'g> {
         let own = self.at(name).stored_name("weight");
-        let is_stored = self.cx.weights.get(&own).is_some();
+        let is_stored = self.context.weights.get(&own).is_some();
         if !is_stored && self.config().flag("tie_word_embeddings") {
             return self.tied_lm_head(name, x, bias);
         }
-        let stored = if is_stored { self.cx.resolve_tie(own) } else { own };
+        let stored = if is_stored { self.context.resolve_tie(own) } else { own };
         self.name(name, x.linear(Layout::OutputsFirst, self.token_matrix(&stored, x.width()), bias))
     }
 
     /// The same, where the weight is the token embeddings whatever is stored.
     pub fn tied_lm_head(&self, name: &str, x: Tensor<'g>, bias: Option<Tensor<'g>>) -> Tensor<'g> {
-        let table = self.cx.token_table();
-        if self.cx.weights.get(&table).is_some_and(|table| table.is_untied_by_adapter()) {
+        let table = self.context.token_table();
+        if self.context.weights.get(&table).is_some_and(|table| table.is_untied_by_adapter()) {
             let problem = format!("the adapter changes the token embeddings, to which {name} is tied");
             let hint = "merge it with PEFT, save the result, and convert that";
             self.config().fail(Error::input(problem).with_hint(hint));
         }
         // The module has its weight, so a `bias` of it that nothing reads is not that of an unused head.
-        self.cx.used.borrow_mut().insert(self.at(name).stored_name("weight"));
+        self.context.used.borrow_mut().insert(self.at(name).stored_name("weight"));
         self.name(name, x.linear(Layout::OutputsFirst, self.token_matrix(&table, x.width()), bias))
     }
 
     /// A matrix with a row for each token, by its stored name.
     fn token_matrix(&self, stored: &str, width: usize) -> Tensor<'g> {
-        let shape = [self.cx.vocabulary(), width];
-        self.cx.require(stored, &shape);
-        self.g.weight(stored, &shape)
+        let shape = [self.context.vocabulary(), width];
+        self.context.require(stored, &shape);
+        self.graph.weight(stored, &shape)
     }
 
     fn stored_name(&self, name: &str) -> String {

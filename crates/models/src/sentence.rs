@@ -35,14 +35,14 @@ pub fn embed<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor
 }
 
 fn run_chain<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor<'g>) -> Result<Embeddings<'g>> {
-    let chain = Chain::read(w.cx.description)?;
+    let chain = Chain::read(w.context.description)?;
     let tokens = match chain.hidden_state {
         Some(index) => hidden_state(forward, last_hidden_state, index)?,
         None => last_hidden_state,
     };
     let mask = forward.real_tokens();
     let pooled: Vec<_> = chain.pooling_modes.iter().map(|mode| pool(*mode, tokens, mask)).collect();
-    let mut sentence = w.g.concat(&pooled, 1).named(chain.pooling_path);
+    let mut sentence = w.graph.concat(&pooled, 1).named(chain.pooling_path);
     for layer in &chain.layers {
         sentence = run_layer(w, layer, sentence).named(layer.path);
     }
@@ -83,7 +83,7 @@ fn pool<'g>(mode: PoolingMode, x: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
 }
 
 fn run_layer<'g>(w: &Scope<'g>, layer: &Layer<'_>, x: Tensor<'g>) -> Tensor<'g> {
-    let w = Scope::new(w.cx, w.g, &format!("{}/", layer.path), layer.path);
+    let w = Scope::new(w.context, w.graph, &format!("{}/", layer.path), layer.path);
     match layer.kind {
         LayerKind::Dense { out_features, bias, activation, use_residual } => {
             let y = activation.of(w.linear_with("linear", x, out_features, bias));

@@ -63,7 +63,7 @@ struct Signature<'g, 'm> {
 impl<'g> Signature<'g, '_> {
     fn whole(&mut self) {
         let forward = self.text_inputs();
-        let hidden = (self.trunk.cx.family.trunk)(&self.trunk, &forward);
+        let hidden = (self.trunk.context.family.trunk)(&self.trunk, &forward);
         if self.request.heads.is_empty() {
             self.task_outputs(&forward, hidden);
         }
@@ -103,7 +103,7 @@ impl<'g> Signature<'g, '_> {
         let cache = if self.task == TextGenerationWithPast { Cache::Continue } else { Cache::Off };
         let tokens = Dim::from(Sequence);
         let keys = if cache == Cache::Off { tokens } else { tokens + Past };
-        let is_decoder = matches!(self.trunk.cx.family.kind, Kind::Decoder);
+        let is_decoder = matches!(self.trunk.context.family.kind, Kind::Decoder);
         let usually_takes_positions = is_decoder && (self.task == FeatureExtraction || self.task.generates());
         let takes_positions = self.request.position_ids.unwrap_or(usually_takes_positions);
 
@@ -127,7 +127,7 @@ impl<'g> Signature<'g, '_> {
 
     fn task_outputs(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) {
         let (root, task) = (self.trunk.root(), self.task);
-        let head = |hidden| (root.cx.family.head)(&root, forward, hidden, task);
+        let head = |hidden| (root.context.family.head)(&root, forward, hidden, task);
         match task {
             FeatureExtraction => self.output(names::LAST_HIDDEN_STATE, hidden, Meaning::Hidden),
             SentenceEmbedding => {
@@ -206,12 +206,12 @@ impl<'g> Signature<'g, '_> {
 
     fn input(&mut self, name: &str, dtype: Dtype, shape: Vec<Dim>, meaning: Meaning) -> Tensor<'g> {
         self.state(name, meaning);
-        self.trunk.g.input(name, dtype, shape)
+        self.trunk.graph.input(name, dtype, shape)
     }
 
     fn output(&mut self, name: &str, value: Tensor<'g>, meaning: Meaning) {
         self.state(name, meaning);
-        self.trunk.g.output(name, value);
+        self.trunk.graph.output(name, value);
     }
 
     fn state(&mut self, name: &str, meaning: Meaning) {

@@ -83,6 +83,7 @@ fn a_key_that_a_family_does_not_read_changes_nothing() {
     for (folder, changes) in [
         ("variants/bert-fill-mask", json!({"embedding_size": 16})),
         ("models/mpnet", json!({"type_vocab_size": 2, "position_embedding_type": "relative_key", "is_causal": true})),
+        ("models/modernbert", json!({"rope_theta": 50, "rope_parameters": ABSENT, "transformers_version": VERSION_4})),
         ("models/albert", json!({"is_decoder": true, "add_cross_attention": true})),
         ("models/bart", json!({"normalize_before": true, "static_position_embeddings": true})),
         ("models/llama", json!({"sliding_window": 3, "pruned_heads": {"0": [1]}})),
@@ -152,11 +153,7 @@ fn the_version_that_saved_a_config_settles_what_4_and_5_read_differently() {
             "rope_scaling",
         ),
         ("models/bart", json!({"num_hidden_layers": 12}), "num_hidden_layers"),
-        (
-            "models/modernbert",
-            json!({"rope_parameters": ABSENT, "layer_types": ABSENT, "global_rope_theta": 7, "rope_theta": 160000}),
-            "rope_theta",
-        ),
+        ("models/modernbert", json!({"rope_parameters": ABSENT, "sliding_window": 2}), "sliding_window"),
     ] {
         let expected = graphs(folder, json!({}));
         let in_5 = define(&with_config(folder, &changes), &Request::default());
@@ -364,6 +361,26 @@ fn a_prefix_that_names_nothing_is_an_error_unless_an_export_stored_it() {
     // The export is right for all that we know, so it is the reference that is refused.
     sandbox.run(0, "convert @models/bert plain --no-verify");
     sandbox.refuses("verify model plain", &["lstm.weight_ih_l0"]);
+}
+
+#[test]
+fn another_tools_export_is_not_blamed_for_a_layer_that_the_reference_lacks() {
+    let sandbox = with_tensors("variants/bert-feature-extraction", &[("linear.weight", &[WIDTH, WIDTH])]);
+    let checkpoint = open(&sandbox);
+    let Definition { interface, graphs, .. } = define(&checkpoint, &with_head("output=linear:tokens")).unwrap();
+    // Without our metadata, its one output has the shape of the trunk's.
+    std::fs::create_dir(sandbox.path("theirs")).unwrap();
+    let options = lockstep_convert::Options::default();
+    lockstep_convert::write(&interface, &graphs, &checkpoint.weights, &options, &[], &sandbox.path("theirs")).unwrap();
+    sandbox.refuses("verify model theirs", &["linear.weight", "--head"]);
+    sandbox.run(0, "verify model theirs --head output=linear:tokens --longest 8");
+}
+
+#[test]
+fn a_config_without_layers_is_named_rather_than_the_missing_trunk() {
+    // GPT-2's tensors have no BERT layer either.
+    let checkpoint = with_config("models/gpt2", &json!({"model_type": "bert", "num_hidden_layers": 0}));
+    assert_refused(&checkpoint, &Request::default(), &["num_hidden_layers = 0"]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ pub struct Keys {
     /// The keys that the definition reads, as a JSON object of transformers' defaults. A later list's default wins.
     pub implemented: &'static str,
     pub aliases: &'static [Alias],
-    /// The implemented keys that only transformers 5 reads and writes.
+    /// The implemented keys that transformers 5 always writes and 4 never reads. They show whom a config is for.
     pub new_in_5: &'static [&'static str],
     pub refused: &'static [Refused],
     /// Keys that transformers reads, and that change nothing that an export computes.

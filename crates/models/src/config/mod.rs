@@ -96,6 +96,17 @@ impl<'a> Config<'a> {
         self.integer(key, 1..=MAX_LAYERS)
     }
 
+    /// Fails if a key that counts layers is zero or less.
+    pub fn refuse_no_layers(&self) -> Result<()> {
+        for (key, value) in &self.values {
+            let counts_layers = key.ends_with("_layers") || key.ends_with("_layer");
+            if counts_layers && value.as_i64().is_some_and(|count| count <= 0) {
+                self.refuse(key, "leaves the model without layers");
+            }
+        }
+        self.verdict()
+    }
+
     /// A number of heads that divides `whole`.
     pub fn heads(&self, key: &str, whole: usize) -> usize {
         let heads = self.size(key);

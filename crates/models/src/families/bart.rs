@@ -95,8 +95,8 @@ fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
 fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
     let Forward { input_ids, attention_mask, .. } = *forward;
     let start_token = i64::from(scope.config().required_token("decoder_start_token_id"));
-    let start = scope.g.int(start_token).expand(shape![input_ids.dim(0), 1]);
-    let shifted_right = scope.g.concat(&[start, input_ids], 1).narrow(1, 0, forward.tokens());
+    let start = scope.graph.int(start_token).expand(shape![input_ids.dim(0), 1]);
+    let shifted_right = scope.graph.concat(&[start, input_ids], 1).narrow(1, 0, forward.tokens());
 
     let hidden_states = encoder(scope, &Forward::new(input_ids, attention_mask));
     let decoder_forward = Forward::new(shifted_right, None);

@@ -153,7 +153,7 @@ pub fn embeddings<'g>(scope: &Scope<'g>, forward: &Forward<'g>, positions: Tenso
 }
 
 pub fn add_segments<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    let segments = forward.token_type_ids.unwrap_or(scope.g.int(0));
+    let segments = forward.token_type_ids.unwrap_or(scope.graph.int(0));
     x + scope.embedding("token_type_embeddings", segments, scope.config().size("type_vocab_size"), x.width())
 }
 

@@ -240,10 +240,10 @@ fn convolve<'g>(scope: &Scope<'g>, x: Tensor<'g>, kernel_size: usize) -> Tensor<
         return x;
     }
     let (rows, tokens, width) = (x.dim(0), x.dim(1), x.width());
-    let margin = scope.g.float(0.0).expand(shape![rows, kernel_size / 2, width]);
-    let padded = scope.g.concat(&[margin, x, margin], 1);
+    let margin = scope.graph.float(0.0).expand(shape![rows, kernel_size / 2, width]);
+    let padded = scope.graph.concat(&[margin, x, margin], 1);
     let shifts: Vec<_> = (0..kernel_size).map(|shift| padded.narrow(1, shift, tokens).unsqueeze(3)).collect();
-    let neighbours = scope.g.concat(&shifts, 3).reshape(shape![rows, tokens, width * kernel_size]);
+    let neighbours = scope.graph.concat(&shifts, 3).reshape(shape![rows, tokens, width * kernel_size]);
     let weight = scope.weight_as("weight", &[width, width, kernel_size], &[width, width * kernel_size]);
     let bias = scope.weight("bias", &[width]);
     config.activation("conv_act").of(neighbours.linear(Layout::OutputsFirst, weight, Some(bias)))
@@ -271,7 +271,7 @@ fn head<'g>(scope: &Scope<'g>, _: &Forward<'g>, x: Tensor<'g>, task: Task) -> Te
         FillMask => {
             let scope = scope.at("lm_predictions.lm_head");
             let x = heads::transform(&scope, "LayerNorm", x, x.width(), config.activation("hidden_act"));
-            scope.tied_lm_head("decoder", x, Some(scope.weight("bias", &[scope.cx.vocabulary()])))
+            scope.tied_lm_head("decoder", x, Some(scope.weight("bias", &[scope.context.vocabulary()])))
         }
         TextClassification | MultipleChoice => {
             let pooled = config.activation("pooler_hidden_act").of(scope.linear("pooler.dense", x.pick(0), x.width()));

@@ -18,7 +18,7 @@ pub const LLAMA: Family = Family {
     name: "Llama",
     model_type: "llama",
     tokenizer_class: "LlamaTokenizer",
-    keys: &[CAUSAL_KEYS, rope::KEYS, SHARED_KEYS, LLAMA_KEYS],
+    keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, LLAMA_KEYS],
     layout: TensorLayout {
         base_model_prefix: "model",
         anchor: "layers.0.self_attn.q_proj.weight",
@@ -44,7 +44,7 @@ pub const LLAMA: Family = Family {
 pub const MISTRAL: Family = Family {
     name: "Mistral",
     model_type: "mistral",
-    keys: &[CAUSAL_KEYS, rope::KEYS, SHARED_KEYS, MISTRAL_KEYS],
+    keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, MISTRAL_KEYS],
     trunk: mistral,
     ..LLAMA
 };
@@ -53,7 +53,7 @@ pub const QWEN2: Family = Family {
     name: "Qwen2",
     model_type: "qwen2",
     tokenizer_class: "Qwen2Tokenizer",
-    keys: &[CAUSAL_KEYS, rope::KEYS, SHARED_KEYS, QWEN2_KEYS],
+    keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS],
     trunk: qwen2,
     ..LLAMA
 };
@@ -61,7 +61,7 @@ pub const QWEN2: Family = Family {
 pub const QWEN3: Family = Family {
     name: "Qwen3",
     model_type: "qwen3",
-    keys: &[CAUSAL_KEYS, rope::KEYS, SHARED_KEYS, QWEN2_KEYS, QWEN3_KEYS],
+    keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS, QWEN3_KEYS],
     trunk: qwen3,
     ..QWEN2
 };

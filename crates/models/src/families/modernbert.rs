@@ -52,11 +52,13 @@ const KEYS: Keys = Keys {
         "head_dim": null, "hidden_activation": "gelu", "max_position_embeddings": 8192, "pad_token_id": 50283,
         "norm_eps": 1e-5, "norm_bias": false, "attention_bias": false, "mlp_bias": false, "decoder_bias": true,
         "global_attn_every_n_layers": 3, "layer_types": null, "local_attention": 128, "sliding_window": null,
-        "global_rope_theta": 160000, "local_rope_theta": 10000, "rope_theta": null,
+        "global_rope_theta": 160000, "local_rope_theta": 10000,
         "classifier_pooling": "cls", "classifier_bias": false, "classifier_activation": "gelu"}"#,
-    new_in_5: &["layer_types", "sliding_window"],
     refused: &[NOT_CAUSAL],
     harmless: &[
+        // An alias in transformers 4, which `global_rope_theta` or its default always overwrites.
+        "rope_theta",
+        // Training, and how transformers computes.
         "attention_dropout",
         "classifier_dropout",
         "cls_token_id",
@@ -157,8 +159,7 @@ fn rope_parameters(config: &Config<'_>, is_sliding: bool) -> RopeParameters {
     let rope_scaling = rope::object(config, "rope_scaling");
 
     let mut in_4 = rope_scaling.clone();
-    let is_aliased = theta_key == "global_rope_theta" && config.has("rope_theta");
-    in_4.insert("rope_theta".into(), config.get(if is_aliased { "rope_theta" } else { theta_key }).clone());
+    in_4.insert("rope_theta".into(), config.get(theta_key).clone());
 
     let by_layer_type = rope::object(config, "rope_parameters");
     let own = by_layer_type.get(if is_sliding { "sliding_attention" } else { "full_attention" });
@@ -169,7 +170,7 @@ fn rope_parameters(config: &Config<'_>, is_sliding: bool) -> RopeParameters {
     // transformers 5 looks for this one beside the layer types, not inside them.
     in_5.insert("truncate".into(), by_layer_type.get("truncate").cloned().unwrap_or(true.into()));
 
-    rope::resolve(config, &["rope_parameters", "rope_scaling", "rope_theta", theta_key], Readings { in_4, in_5 })
+    rope::resolve(config, &["rope_parameters", "rope_scaling", theta_key], Readings { in_4, in_5 })
 }
 
 fn head<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {

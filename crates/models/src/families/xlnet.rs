@@ -118,7 +118,7 @@ fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
 
 /// `[1, 2 * tokens, d_model]`: sinusoids of how far a key stands before its query, from `tokens` down to `1 - tokens`.
 fn relative_positional_encoding<'g>(scope: &Scope<'g>, forward: &Forward<'g>, d_model: usize) -> Tensor<'g> {
-    let graph = scope.g;
+    let graph = scope.graph;
     let mut distances = graph.int(forward.tokens()) - graph.range(forward.tokens() * 2);
     if let Some(furthest) = scope.config().optional_size("clamp_len") {
         distances = distances.clamp(-(furthest as i64), furthest);

@@ -76,8 +76,8 @@ pub fn output<'g>(trunk: &Scope<'g>, forward: &Forward<'g>, hidden: Tensor<'g>, 
 fn apply<'g>(trunk: &Scope<'g>, step: &Step<'_>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     let name = step.name;
     // The module is beside the trunk, or beside one of the modules that wrap it.
-    let stored = trunk.cx.prefixes.wrappers().find_map(|wrapper| {
-        let owner = Scope::new(trunk.cx, trunk.g, wrapper, "");
+    let stored = trunk.context.prefixes.wrappers().find_map(|wrapper| {
+        let owner = Scope::new(trunk.context, trunk.graph, wrapper, "");
         let module = owner.at(name);
         let shape = ["weight", "gamma", "running_mean"].into_iter().find_map(|tensor| module.shape_of(tensor))?;
         Some((owner, shape))

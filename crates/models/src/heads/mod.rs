@@ -29,7 +29,7 @@ pub fn per_token<'g>(scope: &Scope<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g>
 
 /// The family's pooler.
 pub fn pooled<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    let family = scope.cx.family;
+    let family = scope.context.family;
     let Some(pooler) = family.layout.pooler else {
         scope.config().fail(Error::input(format!("{} has no pooler", family.name)));
         return x.pick(0);
@@ -49,11 +49,11 @@ pub fn transform<'g>(scope: &Scope<'g>, norm: &str, x: Tensor<'g>, width: usize,
 
 /// A masked language model's `decoder`, whose bias is tied to the head's own and may be stored as either.
 pub fn decoder_with_bias<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Tensor<'g> {
-    scope.lm_head("decoder", x, Some(scope.weight_or("decoder.bias", "bias", &[scope.cx.vocabulary()])))
+    scope.lm_head("decoder", x, Some(scope.weight_or("decoder.bias", "bias", &[scope.context.vocabulary()])))
 }
 
 pub fn lm_head_with_bias<'g>(scope: &Scope<'g>, name: &str, x: Tensor<'g>) -> Tensor<'g> {
-    scope.lm_head(name, x, Some(scope.at(name).weight("bias", &[scope.cx.vocabulary()])))
+    scope.lm_head(name, x, Some(scope.at(name).weight("bias", &[scope.context.vocabulary()])))
 }
 
 /// The `sequence_summary` of XLNet and ELECTRA. As in transformers, it does not look at the mask.

@@ -6,7 +6,7 @@ mod spellings;
 use lockstep_graph::{Dtype, Tensor, Unary};
 
 pub use parameters::RopeParameters;
-pub use spellings::{KEYS, TypeKey, decoder_parameters, object, resolve};
+pub use spellings::{DECODER_KEYS, KEYS, TypeKey, decoder_parameters, object, resolve};
 
 use crate::forward::Forward;
 

@@ -11,12 +11,15 @@ use crate::config::version::Readings;
 
 /// What every family with rotary positions reads. `RopeParameters::parse` has the keys inside the two dicts.
 pub const KEYS: Keys = Keys {
-    implemented: r#"{"rope_parameters": null, "rope_scaling": null, "rope_theta": 10000,
-        "original_max_position_embeddings": null}"#,
+    implemented: r#"{"rope_parameters": null, "rope_scaling": null}"#,
     new_in_5: &["rope_parameters"],
     refused: &[refuse("partial_rotary_factor", "[null, 1, 1.0]")],
     ..Keys::NONE
 };
+
+/// What [`decoder_parameters`] adds to that.
+pub const DECODER_KEYS: Keys =
+    Keys { implemented: r#"{"rope_theta": 10000, "original_max_position_embeddings": null}"#, ..Keys::NONE };
 
 /// The key of `rope_scaling` that names the type in transformers 4, where it has both.
 #[derive(Clone, Copy, PartialEq, Eq)]
