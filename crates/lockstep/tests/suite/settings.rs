@@ -177,6 +177,14 @@ fn a_tied_mt5_scales_its_output_only_in_transformers_4() {
 }
 
 #[test]
+fn an_untied_t5_without_a_head_is_tied_only_by_transformers_5() {
+    let mut untied = json!({"tie_word_embeddings": false, "scale_decoder_outputs": ABSENT});
+    assert!(graphs("models/t5", untied.clone()) == graphs("models/t5", json!({"scale_decoder_outputs": false})));
+    untied["transformers_version"] = VERSION_4.into();
+    assert_refused(&with_config("models/t5", &untied), &Request::default(), &["lm_head.weight is missing"]);
+}
+
+#[test]
 fn a_setting_of_5_in_a_config_of_4_names_both_readings() {
     for (folder, version, key) in [
         ("variants/gpt2-bidirectional", "5.1.0", "is_causal"),

@@ -202,5 +202,9 @@ fn lm_head<'g>(scope: &Scope<'g>, mut x: Tensor<'g>, keys: &[&str], scales_in_5:
     if config.by_version(keys, readings, describe) {
         x = x * (x.width() as f64).sqrt().recip();
     }
+    // transformers 5 ties a head that is not stored, whatever the config says.
+    if config.is_for_5() && !scope.has("lm_head.weight") {
+        return scope.tied_lm_head("lm_head", x, None);
+    }
     scope.lm_head("lm_head", x, None)
 }
