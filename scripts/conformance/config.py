@@ -64,6 +64,8 @@ VALUES: dict[str, list[Any]] = {
     "sliding_window|local_attention|attention_chunk_size": [6, None, 7, 1],
     "layer_types": [["sliding_attention", "full_attention"], ["chunked_attention"] * 2, ["sliding_attention"] * 2],
     "max_window_layers": [0, 1],
+    # A model with no layers is not one that anybody converts.
+    r".*_layers?": [1, 3, None],
     "head_dim": [10, None],
     "embedding_size|pooler_hidden_size|attention_head_size|n_inner": [10, None],
     "position_embedding_type": ["relative_key", "relative_key_query", "none"],

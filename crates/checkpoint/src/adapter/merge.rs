@@ -55,15 +55,23 @@ pub fn merge(adapter: &Weights, config: &LoraConfig, weights: &mut Weights, may_
     for (name, tensor) in &changes.overwritten {
         base.replace(name, tensor.adapted(None, Tie::Kept))?;
     }
+    // Where the adapter has its own values for two tensors that the base ties, each keeps its own.
+    for (name, tensor) in &changes.overwritten {
+        base.weights.0.insert(base.stored_name(name), tensor.adapted(None, Tie::Kept));
+    }
     for (name, tensor) in &changes.copies {
         base.replace(name, tensor.adapted(None, if config.ties_saved_embeddings() { Tie::Kept } else { Tie::Broken }))?;
     }
     for (module, rows) in &changes.token_rows {
         let table = base.weight_of(module)?;
         let update = token_update(config, module, rows, table)?;
-        // Tied modules share one set of rows, so two sets mean that the modules are apart.
-        let tie = if changes.token_rows.len() == 1 { Tie::Kept } else { Tie::Broken };
-        base.replace(&format!("{module}.weight"), table.adapted(Some(update), tie))?;
+        // Tied modules share one set of rows, which the file may hold for each of them.
+        for other in changes.token_rows.values() {
+            if may_tie && !other.equals(rows)? {
+                return Err(config.refuse("trainable_token_indices", "trains modules apart that may be tied"));
+            }
+        }
+        base.replace(&format!("{module}.weight"), table.adapted(Some(update), Tie::Kept))?;
     }
     for (module, matrices) in &changes.low_rank {
         config.check_targeted(module)?;

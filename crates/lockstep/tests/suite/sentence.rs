@@ -229,6 +229,17 @@ fn the_trained_copy_of_resized_embeddings_counts_and_not_the_original() {
 }
 
 #[test]
+fn trained_tokens_reach_a_tied_head() {
+    let rows =
+        |module: &str, first| counting(&format!("{module}.token_adapter.trainable_tokens_delta"), &[1, 24], first);
+    let settings = json!({"task_type": "CAUSAL_LM", "trainable_token_indices": [9]});
+    let sandbox = adapter("models/qwen2", settings.clone(), &[rows("model.embed_tokens", 1.0)]);
+    sandbox.run(0, "convert model out --no-verify");
+    let apart = adapter("models/qwen2", settings, &[rows("model.embed_tokens", 1.0), rows("lm_head", 2.0)]);
+    apart.refuses("convert model out", &["tied"]);
+}
+
+#[test]
 fn a_tensor_that_peft_would_drop_or_scale_otherwise_is_refused() {
     for (key, value) in [
         ("target_modules", json!(["query", "word_embeddings"])),
