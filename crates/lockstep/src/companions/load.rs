@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES, setting};
 use lockstep_error::{Error, Result};
 use lockstep_models::FAMILIES;
-use lockstep_text::{Loaded, Tokenizer, TokenizerSource};
+use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 
 use super::SENTENCE_CONFIG;
 use crate::opened::Opened;
@@ -45,6 +45,13 @@ pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<Str
     }
     if let Some(class) = tokenizer.unknown_class() {
         warnings.push(format!("the tokenizer class {class} is not known, so its tokenizer.json is taken in its place"));
+    }
+    if let Some(prompt) = tokenizer.default_prompt() {
+        let place = if tokenizer.applies_chat_template() { ", as a system message," } else { "" };
+        warnings.push(format!(
+            "sentence-transformers puts the default prompt {prompt:?}{place} before every text, and whatever runs the \
+             export must do so too"
+        ));
     }
     if tokenizer.applies_chat_template() {
         warnings.push(
@@ -88,7 +95,14 @@ pub fn tokenizer_files_in(folder: &Path) -> BTreeMap<String, PathBuf> {
     files.filter(|(_, path)| path.is_file()).collect()
 }
 
-pub fn source_of_checkpoint<'a>(opened: &'a Opened<'_>) -> TokenizerSource<'a> {
+/// What other programs make of the checkpoint's tokenizer files. They know its limit only from its config.
+pub fn other_readings(opened: &Opened<'_>) -> OtherReadings {
+    let description = &opened.checkpoint.description;
+    let source = source_of_files(&description.files, &description.config);
+    TokenizerSource { lowercase: opened.source.lowercase, ..source }.other_readings()
+}
+
+fn source_of_checkpoint<'a>(opened: &'a Opened<'_>) -> TokenizerSource<'a> {
     let description = &opened.checkpoint.description;
     TokenizerSource {
         positions: opened.definition.interface.facts.positions,

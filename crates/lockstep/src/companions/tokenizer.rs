@@ -87,7 +87,7 @@ pub fn compare_with_source(
         return Ok(findings);
     }
 
-    let others = load::source_of_checkpoint(opened).other_readings();
+    let others = load::other_readings(opened);
     let is_other_reading = |other: &Tokenizer| {
         for reading in others.file.iter().chain(&others.by_version) {
             if live_difference(reading, &Fingerprint::of(reading)?, other, &texts, relevance)?.is_none() {
@@ -245,7 +245,7 @@ impl ExpectedTokenizer {
     /// With the other readings, since the model's files will not be at hand. `fingerprint` is that of `tokenizer`.
     pub fn for_recording(opened: &Opened<'_>, tokenizer: &Tokenizer, fingerprint: &Fingerprint) -> Result<Self> {
         let mut expected = Self::new(opened, tokenizer);
-        let others = load::source_of_checkpoint(opened).other_readings();
+        let others = load::other_readings(opened);
         expected.add_usages(&others);
         for reading in others.file.iter().chain(&others.by_version) {
             let other = Fingerprint::of(reading)?;

@@ -166,7 +166,8 @@ fn every_familys_export_loads_as_the_tokenizer_that_it_was_written_from() {
             let name = folder.file_name().unwrap().to_str().unwrap();
             let sandbox = Sandbox::with_model(&format!("models/{name}"));
             set(&sandbox, "model/config.json", "/transformers_version", json!(version));
-            sandbox.run(0, "convert model out --no-verify");
+            // Every family has this task, and the two versions disagree on some heads' weights.
+            sandbox.run(0, "convert model out --no-verify --task feature-extraction");
             let family = lockstep_models::FAMILIES.iter().find(|family| family.model_type == name).unwrap();
             let load = |folder: &str| {
                 let path = sandbox.path(folder).display().to_string();

@@ -182,6 +182,25 @@ fn a_saved_chat_template_is_applied_and_keeps_its_end_under_truncation() {
 }
 
 #[test]
+fn a_default_prompt_is_left_to_the_consumer_who_is_told() {
+    let sandbox = Sandbox::with_model("variants/bert-sentence-old");
+    let prompt = json!({"prompts": {"query": "a "}, "default_prompt_name": "query"});
+    set(&sandbox, "config_sentence_transformers.json", prompt);
+    assert_eq!(ids(&sandbox, "dog", ""), json!([2, 77, 3]));
+    assert!(sandbox.run(0, "convert model out --no-verify").stderr.contains("default prompt \"a \""));
+}
+
+#[test]
+fn an_unknown_text_gets_the_id_that_version_5s_class_gives_it() {
+    // CamemBERT's class looks its unknown token up, where the file has a fixed id.
+    for (version, unknown_id) in [("4.57.0", 3), ("5.0.0", 5)] {
+        let sandbox = saved_by(version, "camembert");
+        set(&sandbox, "tokenizer_config.json", json!({"unk_token": "<s>"}));
+        assert_eq!(ids(&sandbox, "🙂", "")[2], unknown_id, "{version}");
+    }
+}
+
+#[test]
 fn a_chat_template_that_never_ends_is_refused() {
     let sandbox = with_chat_template("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}");
     sandbox.refuses("tokenize model --text dog", &["chat template", "runs too long"]);

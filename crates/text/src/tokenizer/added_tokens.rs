@@ -49,6 +49,15 @@ impl AddedTokens {
             }
             numbered.extend(tokenizer.get_added_tokens_decoder());
         }
+        // Version 5's Qwen2 adds every special token once more, without its switches.
+        if config.class == Class::Qwen2 && config.version == Version::Five {
+            for token in &mut special {
+                *token = AddedToken::from(&token.content, true);
+            }
+            for token in numbered.values_mut().filter(|token| is_among(&special, &token.content)) {
+                *token = AddedToken::from(&token.content, true);
+            }
+        }
         Ok(Self { numbered, special })
     }
 
@@ -67,6 +76,17 @@ impl AddedTokens {
             _ => Vec::new(),
         };
         self.special.extend(defaults);
+        self
+    }
+
+    /// Version 4 reads a vocabulary with the class's Python twin. DeBERTa's matches its unknown token after normalizing.
+    pub fn with_slow_class_switches(mut self, config: &TokenizerConfig) -> Self {
+        if config.class == Class::DebertaV2 && !config.get("unk_token").is_object() {
+            let unknown = config.special_text("unk_token");
+            for token in self.special.iter_mut().filter(|token| Some(&token.content) == unknown.as_ref()) {
+                token.normalized = true;
+            }
+        }
         self
     }
 

@@ -222,6 +222,7 @@ impl TokenizerSource<'_> {
             config.set("model_max_length", limit);
         }
 
+        tokenizer.default_prompt = sentence.default_prompt.clone();
         tokenizer.chat_source = chat::read_source(self.files, config)?;
         if let Some(options) = &sentence.chat {
             if config.flag("sanitize_control_tokens", false) {

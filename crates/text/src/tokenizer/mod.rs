@@ -47,6 +47,7 @@ pub struct Tokenizer {
     baked: Baked,
     differs_from_file: bool,
     unknown_class: Option<String>,
+    default_prompt: Option<String>,
     chat_source: Option<String>,
     /// Set if every text goes through the chat template.
     chat: Option<ChatTemplate>,
@@ -89,6 +90,7 @@ impl Tokenizer {
             baked: Baked::default(),
             differs_from_file: false,
             unknown_class: None,
+            default_prompt: None,
             chat_source: None,
             chat: None,
             serialized: OnceLock::new(),
@@ -173,6 +175,11 @@ impl Tokenizer {
     /// The source of the default chat template, whether or not [`Self::encode`] applies it.
     pub fn chat_template(&self) -> Option<&str> {
         self.chat_source.as_deref()
+    }
+
+    /// What sentence-transformers puts before every text. [`Self::encode`] leaves that to its caller.
+    pub fn default_prompt(&self) -> Option<&str> {
+        self.default_prompt.as_deref()
     }
 
     pub fn applies_chat_template(&self) -> bool {

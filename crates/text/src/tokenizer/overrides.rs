@@ -44,7 +44,7 @@ pub fn outline(tokenizer: &Tokenizer) -> Value {
             json!([model.unk_token, model.continuing_subword_prefix, model.max_input_chars_per_word])
         }
         ModelWrapper::BPE(model) => json!(BpeOptions::of(model)),
-        ModelWrapper::Unigram(model) => json!(model.byte_fallback()),
+        ModelWrapper::Unigram(model) => json!([model.byte_fallback(), unknown_id_of(model)]),
         ModelWrapper::WordLevel(_) => Value::Null,
     };
     let steps = json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_post_processor()]);
@@ -201,19 +201,35 @@ fn model_with_class_options(model: &ModelWrapper, config: &TokenizerConfig) -> R
             Ok((BpeOptions::of(stored) != options).then(|| options.applied_to(stored.clone()).into()))
         }
         ModelWrapper::Unigram(stored) => {
-            let unknown_id = config.special_text("unk_token").and_then(|text| stored.token_to_id(&text));
-            let stated_id = config.get("unk_id").as_u64().filter(|_| config.class == Class::Xlnet);
-            if stated_id.is_some() && stated_id != unknown_id.map(u64::from) {
-                return Err(unimplemented_key("unk_id"));
-            }
-            if !stored.byte_fallback() {
+            let unknown_id = class_unknown_id(stored, config);
+            if !stored.byte_fallback() && unknown_id_of(stored) == Some(unknown_id) {
                 return Ok(None);
             }
             let tokens = stored.iter().cloned().collect();
-            Ok(Some(guarded(|| Unigram::from(tokens, unknown_id.map(|id| id as usize), false))?.into()))
+            Ok(Some(guarded(|| Unigram::from(tokens, Some(unknown_id as usize), false))?.into()))
         }
         ModelWrapper::WordLevel(_) => Ok(None),
     }
+}
+
+/// The id that version 5's class gives to unknown text, whatever the file says.
+fn class_unknown_id(model: &Unigram, config: &TokenizerConfig) -> u32 {
+    let of_unk_token = config.special_text("unk_token").and_then(|text| model.token_to_id(&text));
+    let stated = config.get("unk_id").as_u64().and_then(|id| u32::try_from(id).ok());
+    let has_no_score = |id: &u32| model.iter().nth(*id as usize).is_some_and(|(_, score)| *score == 0.0);
+    match config.class {
+        Class::Albert => 1,
+        Class::T5 => 2,
+        Class::XlmRoberta => 3,
+        Class::Camembert => of_unk_token.unwrap_or(0),
+        Class::DebertaV2 => of_unk_token.filter(has_no_score).or(stated).unwrap_or(1),
+        _ => stated.unwrap_or(0),
+    }
+}
+
+/// The library has no getter for it, so the model is asked for a character that no vocabulary has.
+fn unknown_id_of(model: &Unigram) -> Option<u32> {
+    Some(guarded(|| model.tokenize("\u{10ffff}")).ok()?.first()?.id)
 }
 
 /// All of a BPE model but its vocabulary and merges.

@@ -88,7 +88,7 @@ impl Pipeline {
     }
 
     fn llama(config: &TokenizerConfig) -> Result<Self> {
-        let adds_space = config.flag("add_prefix_space", true);
+        let adds_space = adds_prefix_space(config);
         let mut decoding: Vec<DecoderWrapper> = vec![
             Replace::new(METASPACE.to_string(), " ").map_err(invalid)?.into(),
             decoders::byte_fallback::ByteFallback::new().into(),
@@ -125,10 +125,16 @@ pub fn bert_normalizer(config: &TokenizerConfig) -> BertNormalizer {
     BertNormalizer::new(cleans_text, splits_chinese, strips_accents, lowercases)
 }
 
+/// Of a SentencePiece tokenizer. Version 4 takes a null for no, and version 5 for the default.
+fn adds_prefix_space(config: &TokenizerConfig) -> bool {
+    let is_null_for_no = config.version == Version::Four && config.has("add_prefix_space");
+    config.flag("add_prefix_space", !is_null_for_no)
+}
+
 /// Where a SentencePiece tokenizer puts a space that the text does not have.
 fn prepend_scheme(config: &TokenizerConfig) -> PrependScheme {
     use PrependScheme::{Always, First, Never};
-    let adds_space = config.flag("add_prefix_space", true);
+    let adds_space = adds_prefix_space(config);
     let is_four = config.version == Version::Four;
     let by_legacy = |default| match (adds_space, config.flag("legacy", default)) {
         (false, _) => Never,

@@ -1,4 +1,4 @@
-//! What sentence-transformers does to a tokenizer, by `sentence_bert_config.json`.
+//! What sentence-transformers does to a tokenizer, and to a text before it is encoded.
 
 use lockstep_error::{Error, Result};
 use serde_json::Value;
@@ -8,6 +8,7 @@ use super::config::{Files, Json, TokenizerConfig, is_truthy, read_optional};
 use super::invalid;
 
 pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 /// Arguments of a tokenizer that only say where its files are fetched from.
 const HUB_ARGUMENTS: [&str; 6] =
     ["subfolder", "token", "cache_dir", "revision", "local_files_only", "trust_remote_code"];
@@ -19,6 +20,8 @@ pub struct SentenceConfig {
     max_length: Option<u64>,
     lowercases: bool,
     tokenizer_arguments: Json,
+    /// What is put before every text, unless a caller asks for another prompt.
+    pub default_prompt: Option<String>,
     /// Set if every text goes through the chat template.
     pub chat: Option<ChatOptions>,
 }
@@ -74,6 +77,7 @@ impl SentenceConfig {
             max_length,
             lowercases: is_truthy(&stored["do_lower_case"]),
             tokenizer_arguments,
+            default_prompt: read_default_prompt(files)?,
             chat,
         })
     }
@@ -100,6 +104,12 @@ impl SentenceConfig {
         tokenizer.with_normalizer(Some(Sequence::new(steps))).map_err(invalid)?;
         Ok(())
     }
+}
+
+fn read_default_prompt(files: &Files) -> Result<Option<String>> {
+    let settings = Value::Object(read_optional(files, MODEL_SETTINGS)?);
+    let Some(name) = settings["default_prompt_name"].as_str() else { return Ok(None) };
+    Ok(settings["prompts"][name].as_str().filter(|prompt| !prompt.is_empty()).map(String::from))
 }
 
 fn lowercases(normalizer: &NormalizerWrapper) -> bool {

@@ -60,7 +60,7 @@ impl<'a> VocabularyFile<'a> {
         let mut added = AddedTokens::read(files, config, &tokenizer)?;
         // Version 5 takes a SentencePiece model's control pieces in their place.
         if config.version == Version::Four {
-            added = added.with_class_defaults(config);
+            added = added.with_class_defaults(config).with_slow_class_switches(config);
         }
         added.add_to(&mut tokenizer, parts.reserved_tokens).map_err(|error| error.within(path.display()))?;
         added.check_ids(&tokenizer)?;
