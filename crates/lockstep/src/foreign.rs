@@ -7,11 +7,15 @@ use lockstep_models::{Extra, Family, Request, survey};
 use lockstep_session::Export;
 
 /// What the export was made with, unless the user says otherwise.
-pub fn stored_request(mut stored: Request, given: Request, checkpoint: &Checkpoint) -> Request {
+pub fn stored_request(export: &Export, mut stored: Request, given: Request, checkpoint: &Checkpoint) -> Request {
     // The export may be held to a checkpoint that is wrapped differently.
     let still_applies = |prefix: &String| checkpoint.weights.iter().any(|(name, _)| name.starts_with(prefix));
     stored.prefix = given.prefix.or(stored.prefix.filter(still_applies));
     stored.leave_out_if_present = std::mem::replace(&mut stored.leave_out, given.leave_out);
+    // A tokenizer that `convert` was given may have added the input, which must then be checked without it too.
+    if export.interface().takes(&Meaning::SegmentIds) {
+        stored.token_type_ids = Some(true);
+    }
     if given.task.is_some() || !given.heads.is_empty() {
         (stored.task, stored.heads) = (given.task, given.heads);
     }

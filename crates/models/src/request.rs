@@ -47,7 +47,7 @@ pub enum Extra {
     Attentions,
 }
 
-/// A head of a home-made module, written `NAME=LAYERS:INPUT`.
+/// A head of a home-made module, written `NAME=STEPS:INPUT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     /// The output's name.
@@ -78,7 +78,7 @@ impl FromStr for Head {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let malformed = || Error::input(format!("{text:?} is not of the form NAME=LAYERS:cls|pooler|mean|tokens"));
+        let malformed = || Error::input(format!("{text:?} is not of the form NAME=STEPS:cls|pooler|mean|tokens"));
         let (name, rest) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or_else(malformed)?;
         let (chain, input) = rest.rsplit_once(':').ok_or_else(malformed)?;
         home_made::steps(chain)?;

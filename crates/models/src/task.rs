@@ -24,7 +24,7 @@ const CLASS_ENDINGS: [(&str, Task); 13] = [
     ("LMHeadModel", TextGenerationWithPast),
     ("Model", FeatureExtraction),
 ];
-const TASK_HINT: &str = "pass --task, or describe a home-made head with --head NAME=LAYERS:cls|pooler|mean|tokens";
+const TASK_HINT: &str = "pass --task, or describe a home-made head with --head NAME=STEPS:cls|pooler|mean|tokens";
 
 pub struct Settled {
     pub task: Task,
@@ -60,13 +60,7 @@ fn choose(context: &Context<'_>, request: &Request) -> Result<Settled> {
     if let Some(task) = request.task {
         return stated(task);
     }
-    let modules = &context.description.modules;
-    if modules.iter().any(|module| module.kind == "SpladePooling") {
-        return Err(Error::input("the module SpladePooling is not implemented").within("modules.json").with_hint(
-            "pass --task fill-mask to export the logits that it pools, and pool them yourself as its config says",
-        ));
-    }
-    if modules.len() > 1 {
+    if context.description.modules.len() > 1 {
         return stated(SentenceEmbedding);
     }
 

@@ -95,7 +95,7 @@ fn against_checkpoint(
     export.match_names(&stored_renames.chain(model.renames.clone()).collect())?;
     let is_ours = metadata.is_some();
     let request = match metadata {
-        Some(metadata) => foreign::stored_request(metadata.request, model.request(), checkpoint),
+        Some(metadata) => foreign::stored_request(&export, metadata.request, model.request(), checkpoint),
         None => foreign::infer_request(&export, model.request(), checkpoint, &mut report.notes)?,
     };
 

@@ -251,6 +251,16 @@ fn a_roberta_takes_segments_if_it_has_two_and_its_tokenizer_gives_them() {
         let interface = define(&open(&sandbox), &Request::default()).unwrap().interface;
         assert_eq!((interface.facts.segments, interface.takes(&Meaning::SegmentIds)), (segments, segments > 0));
     }
+
+    // The input is checked even if `verify` is not told of the tokenizer that called for it.
+    sandbox.run(0, "convert model out --no-verify");
+    sandbox.write("model/tokenizer_config.json", "{}");
+    sandbox.edit_weights(|name, _, values| {
+        if name.contains("token_type") {
+            values[WIDTH] += 1.0;
+        }
+    });
+    assert!(sandbox.run(1, "verify model out --longest 16").stdout.contains("only with a pair"));
 }
 
 #[test]
