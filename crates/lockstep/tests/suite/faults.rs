@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use lockstep::{CheckOptions, ExportOptions, Model, Precision, Report, Task};
+use lockstep::{CheckOptions, ExportOptions, Model, Precision, Report};
 use lockstep_convert::Options;
 use lockstep_graph::Op;
 use lockstep_models::Request;
-use rayon::prelude::*;
 
 use crate::spoil::{self, FAULTS, Fault};
 use crate::support::{self, check_options, folders_in, testdata};
@@ -31,33 +30,79 @@ fn of_bert(fault: &str, check: &CheckOptions) -> Report {
     verdict(Path::new(&testdata("models/bert")), spoil::named(fault), &Options::default(), check, |_| {}).unwrap()
 }
 
-#[test]
-fn every_fault_is_caught_in_every_family_that_it_applies_to() {
-    let pairs: Vec<_> = folders_in("models")
-        .into_iter()
-        .flat_map(|folder| FAULTS.iter().map(move |fault| (folder.clone(), fault)))
-        .collect();
-    let verdicts: Vec<_> = (pairs.par_iter())
-        .filter_map(|(folder, (name, fault))| {
-            Some((folder, *name, verdict(folder, *fault, &Options::default(), &check_options(), |_| {})?.passed))
-        })
-        .collect();
-    let missed: Vec<_> = verdicts.iter().filter(|(.., passed)| *passed).collect();
-    assert!(missed.is_empty(), "{missed:#?}");
-    for folder in folders_in("models") {
-        assert!(verdicts.iter().filter(|(own, ..)| **own == folder).count() >= 20, "{folder:?}");
+fn in_type(folder: &Path, fault: Fault, precision: Precision) -> Option<Report> {
+    let check = CheckOptions { longest: Some(160), ..check_options() };
+    verdict(folder, fault, &Options { precision, ..Options::default() }, &check, |_| {})
+}
+
+/// On plain threads. A check uses rayon itself, and would take up further jobs on its own stack while it waits.
+fn in_parallel<T: Sync, R: Send>(items: &[T], job: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let share = items.len().div_ceil(std::thread::available_parallelism().unwrap().get());
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            items.chunks(share).map(|items| scope.spawn(|| items.iter().map(&job).collect::<Vec<_>>())).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// In some family, these change less than fp16 may lose.
+const SUBTLER_THAN_FP16: [&str; 5] = [
+    "Another epsilon",
+    "A weight that is 2% off",
+    "Another attention scale",
+    "Wrong past 128 tokens",
+    "Weights rounded to bf16",
+];
+/// The same for int8.
+const SUBTLER_THAN_INT8: [&str; 11] = [
+    "Another activation",
+    "A dropped bias",
+    "A norm without its gain",
+    "A transposed weight",
+    "A dropped position bias",
+    "The first row's mask for all rows",
+    "Right padding assumed",
+    "Holes in the mask filled",
+    "Segments ignored",
+    "Wrong for a single token",
+    "NaN in a row of padding",
+];
+
+/// The types in which a fault must be caught in every family.
+fn caught_in(fault: &str) -> &'static [Precision] {
+    if SUBTLER_THAN_FP16.contains(&fault) {
+        &[Precision::Fp32]
+    } else if SUBTLER_THAN_INT8.contains(&fault) {
+        &[Precision::Fp32, Precision::Fp16]
+    } else {
+        &[Precision::Fp32, Precision::Fp16, Precision::Int8]
     }
+}
+
+#[test]
+fn every_fault_is_caught_in_every_family_and_type_that_it_applies_to() {
+    let (mut missed, mut table) = (Vec::new(), String::new());
+    for (name, fault) in FAULTS {
+        let mut families = 0;
+        for &precision in caught_in(name) {
+            let folders = folders_in("models");
+            let verdicts = in_parallel(&folders, |folder| Some(in_type(folder, *fault, precision)?.passed));
+            families = verdicts.iter().flatten().count();
+            let passing = folders.iter().zip(verdicts).filter(|(_, passed)| *passed == Some(true));
+            missed.extend(passing.map(|(folder, _)| format!("{name} in {precision}: {folder:?}")));
+        }
+        assert!(families > 0, "{name} applies to no family");
+        let types: Vec<_> = caught_in(name).iter().map(Precision::to_string).collect();
+        table += &format!("| {name} | {families} | {} |\n", types.join(", "));
+    }
+    assert!(missed.is_empty(), "{missed:#?}");
     let manual = std::fs::read_to_string(support::root().join("docs/verdict.md")).unwrap();
-    let row = |(name, _): &(&str, Fault)| {
-        format!("| {name} | {} |\n", verdicts.iter().filter(|(_, own, _)| own == name).count())
-    };
-    let table: String = FAULTS.iter().map(row).collect();
     assert!(manual.contains(&table), "docs/verdict.md lacks\n{table}");
 }
 
 #[test]
 fn no_right_export_fails_over_fifty_seeds() {
-    folders_in("models").par_iter().for_each(|folder| {
+    in_parallel(&folders_in("models"), |folder| {
         let (model, out) = (Model::new(folder), tempfile::tempdir().unwrap());
         for optimize in [false, true] {
             lockstep::convert(&model, out.path(), &ExportOptions { optimize, ..Default::default() }, None).unwrap();
@@ -80,7 +125,7 @@ fn the_module_that_is_wrong_is_named_in_every_family() {
         let is_it = node.module.as_ref().is_some_and(|module| is_in_second_layer(module));
         (is_it && matches!(node.op, Op::Linear(_))).then(|| g.push(node.op.clone(), x).abs())
     });
-    folders_in("models").par_iter().for_each(|folder| {
+    in_parallel(&folders_in("models"), |folder| {
         let graphs = lockstep_models::define(&support::open(folder, None), &Request::default()).unwrap().graphs;
         let linears = graphs.values().flat_map(|graph| &graph.nodes).filter(|node| matches!(node.op, Op::Linear(_)));
         let wrong =
@@ -105,7 +150,10 @@ fn the_smallest_case_that_shows_a_fault_is_named() {
     let condition = |fault| of_bert(fault, &check_options()).condition;
     assert_eq!(condition("Wrong past 128 tokens").unwrap(), "only past 128 tokens");
     assert_eq!(condition("Wrong for a single token").unwrap(), "only with one token");
-    assert_eq!(condition("Right padding assumed").unwrap(), "only with left padding, masks with holes");
+    assert_eq!(
+        condition("Right padding assumed").unwrap(),
+        "only with left padding, masks with holes, long left padding"
+    );
     assert_eq!(condition("Another activation"), None);
 }
 
@@ -134,35 +182,20 @@ fn an_easy_text_does_not_pass_a_wrong_export_and_a_kept_case_fails_again() {
 }
 
 #[test]
-fn smaller_types_pass_and_their_broken_forms_fail() {
+fn smaller_types_pass_and_a_wrong_scale_fails() {
     let one_scale_for_all = Fault::File(|graph| {
-        let scales = graph
-            .initializer
-            .iter_mut()
-            .filter(|tensor| tensor.name.ends_with("/scales"))
-            .filter_map(|tensor| tensor.raw_data.as_mut());
-        scales.for_each(|data| {
-            *data = data[..4]
-                .repeat(data.len() / 4)
-                .chunks(4)
-                .flat_map(|bytes| (f32::from_le_bytes(bytes.try_into().unwrap()) * 1.5).to_le_bytes())
-                .collect()
-        });
+        for scales in graph.initializer.iter_mut().filter(|tensor| tensor.name.ends_with("/scales")) {
+            let values: Vec<f32> = bytemuck::pod_collect_to_vec(scales.raw_data.as_ref().unwrap());
+            scales.raw_data = Some((values[0] * 1.5).to_le_bytes().repeat(values.len()).into());
+        }
         true
     });
-    folders_in("models").par_iter().for_each(|folder| {
+    in_parallel(&folders_in("models"), |folder| {
         for precision in [Precision::Fp16, Precision::Int8] {
-            let options = Options { precision, ..Options::default() };
-            let run = |fault| verdict(folder, fault, &options, &check_options(), |_| {}).unwrap();
-            let right = run(Fault::File(|_| true));
+            // No metadata states the type, so this also tests that it follows from the graph.
+            let right = in_type(folder, Fault::File(|_| true), precision).unwrap();
             assert!(right.passed && right.precision == precision.to_string(), "{folder:?}: {right}");
-            if right.task != Task::TextClassification.to_string() {
-                let broken = match precision {
-                    Precision::Int8 => [one_scale_for_all, spoil::named("Keys and values swapped")],
-                    _ => ["Another activation", "The mask ignored"].map(spoil::named),
-                };
-                assert!(!broken.map(run).iter().any(|report| report.passed), "{folder:?} in {precision}");
-            }
         }
+        assert!(!in_type(folder, one_scale_for_all, Precision::Int8).unwrap().passed, "{folder:?}");
     });
 }

@@ -87,3 +87,18 @@ fn a_spoiled_file_fails_in_place_too() {
     assert!(lockstep_onnx::with_weights_in_place(&path).is_some());
     assert!(sandbox.run(1, "verify model out --longest 8").stdout.contains("cannot load"));
 }
+
+#[test]
+fn each_shortcut_says_which_way_it_went() {
+    let sandbox = Sandbox::with_model("variants/gpt2-untied");
+    sandbox.grow("vocab_size", 5000);
+    let stderr = sandbox.run(0, "convert model out --longest 8 --verbose").stderr;
+    assert!(stderr.contains("uses the weights of model.onnx in place"), "{stderr}");
+    assert!(stderr.contains("maps 29 of 29 weights"), "{stderr}");
+    // Of the pinned builds, only those for x86-64 are sure to have it.
+    assert!(stderr.contains(if cfg!(target_arch = "x86_64") { "layers on oneDNN" } else { "oneDNN" }), "{stderr}");
+
+    crate::patch::edit_model(&sandbox.path("out/model.onnx"), |model| model.producer_name = "x".into());
+    let stderr = sandbox.run(0, "verify model out --longest 8 --verbose").stderr;
+    assert!(stderr.contains("loads model.onnx plainly") && stderr.contains("onnxruntime"), "{stderr}");
+}

@@ -8,7 +8,6 @@ use lockstep_graph::Symbol::Sequence;
 use lockstep_graph::{Attention, Binary, Builder, Dtype, Graph, Layout, Node, Op, Reduce, Tensor, Unary};
 use lockstep_interface::names;
 use lockstep_onnx::proto;
-use prost::Message;
 
 /// From a node and its operands, what takes its place.
 pub type Edit = for<'g> fn(&'g Builder, &Node, &[Tensor<'g>]) -> Option<Tensor<'g>>;
@@ -271,9 +270,7 @@ pub fn export(
 
 pub fn edit_file(export: &Path, edit: impl FnOnce(&mut proto::Model)) {
     let path = lockstep_session::Export::open(export).unwrap().first().path.clone();
-    let mut model = proto::Model::decode(&std::fs::read(&path).unwrap()[..]).unwrap();
-    edit(&mut model);
-    std::fs::write(path, model.encode_to_vec()).unwrap();
+    crate::patch::edit_model(&path, edit);
 }
 
 fn rewrite(graph: &Graph, fault: Fault, applied: &mut bool) -> Graph {

@@ -173,3 +173,15 @@ fn users_text_stays_text_in_every_report() {
     assert_eq!((&json["version"], &json["passed"], &json["truncated"]), (&1.into(), &false.into(), &1.into()));
     assert_eq!(json["first_divergence"]["module"], "bert.embeddings.LayerNorm");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_check_keeps_no_telemetry() {
+    let sandbox = foreign("models/bert", "", |_| {});
+    std::fs::create_dir(sandbox.path("home")).unwrap();
+    let mut verify = sandbox.command("verify model out");
+    verify.env_remove("ORT_DISABLE_TELEMETRY").env_remove("XDG_CACHE_HOME");
+    verify.env("LOCKSTEP_CACHE", lockstep_runtimes::cache_dir().unwrap());
+    expect(0, verify.env("HOME", sandbox.path("home")).env("TMPDIR", sandbox.path("home")));
+    assert_eq!(Vec::from_iter(crate::support::contents(&sandbox.path("home")).into_keys()), [""; 0]);
+}
