@@ -101,7 +101,7 @@ impl<'a> Job<'a> {
         let mut proof = None;
         if let Some(check) = check {
             check.refuse_options_for_existing_exports(options.dtype)?;
-            proof = Some(Proof::start(opened, check, options.dtype)?);
+            proof = Some(Proof::start(opened, check, check.settings(opened.source.progress)?, options.dtype)?);
         }
         Ok(Self { opened, metadata, layout: options.layout, input_ids, proof })
     }

@@ -37,6 +37,8 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
     let listed = list(path, options.onnx_file.as_deref())?;
     // A damaged export is refused before a model is downloaded.
     let exports = listed.iter().map(|files| Export::read(files)).collect::<Result<Vec<_>>>()?;
+    // Made once, since samples may come from a pipe.
+    let settings = options.settings(model.source.progress)?;
     let source = match Path::new(&model.source.name) {
         recording if Recording::is_at(recording) => Source::Recording(Recording::read(recording)?.into()),
         _ => Source::Checkpoint(opened::open(&model.source)?.into()),
@@ -47,8 +49,12 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
         let name = describe(files, path);
         let mut report = Report::about(&model.source.name, name.as_ref());
         let checked = match &source {
-            Source::Checkpoint(checkpoint) => against_checkpoint(model, checkpoint, export, options, &mut report),
-            Source::Recording(recording) => against_recording(model, recording, export, options, &mut report),
+            Source::Checkpoint(checkpoint) => {
+                against_checkpoint(model, checkpoint, export, options, &settings, &mut report)
+            }
+            Source::Recording(recording) => {
+                against_recording(model, recording, export, options, &settings, &mut report)
+            }
         };
         checked.map_err(|error| if listed.len() > 1 { in_one_of_several(error, &name) } else { error })?;
         reports.push(report);
@@ -87,6 +93,7 @@ fn against_checkpoint(
     checkpoint: &Arc<Checkpoint>,
     mut export: Export,
     options: &CheckOptions,
+    settings: &Settings,
     report: &mut Report,
 ) -> Result<()> {
     let metadata = Metadata::of(export.first())?;
@@ -100,7 +107,7 @@ fn against_checkpoint(
     };
 
     let opened = Opened::new(&model.source, checkpoint.clone(), &request)?;
-    let mut proof = Proof::start(&opened, options, stated.precision)?;
+    let mut proof = Proof::start(&opened, options, settings.clone(), stated.precision)?;
     if is_ours {
         proof.require_all_outputs();
     }
@@ -121,9 +128,10 @@ fn against_recording(
     recording: &Recording,
     mut export: Export,
     options: &CheckOptions,
+    settings: &Settings,
     report: &mut Report,
 ) -> Result<()> {
-    let (settings, usual) = (options.settings(false)?, Settings::default());
+    let usual = Settings::default();
     let adds_cases = !settings.texts.is_empty() || settings.samples.is_some() || settings.kept_case.is_some();
     let changes_cases = settings.seed != usual.seed || settings.longest != usual.longest;
     if adds_cases || changes_cases || model.request() != Default::default() {
@@ -148,7 +156,7 @@ fn against_recording(
     let expected: companions::Expected = serde_json::from_value(pinned.companions.clone())
         .map_err(|cause| Error::input(format!("the recording {} is damaged: {cause}", model.source.name)))?;
     expected.compare(&export.folder, interface, report)?;
-    recording.check(Subject { export: &export, runtime: &runtime, precision: stated.precision }, &settings, report)?;
+    recording.check(Subject { export: &export, runtime: &runtime, precision: stated.precision }, settings, report)?;
     stated.explain(report);
     Ok(())
 }

@@ -29,8 +29,12 @@ pub(crate) struct Proof<'a> {
 
 impl<'a> Proof<'a> {
     /// The export will be judged by the rule for `precision`.
-    pub fn start(opened: &'a Opened<'a>, options: &CheckOptions, precision: Precision) -> Result<Self> {
-        let settings = options.settings(opened.source.progress)?;
+    pub fn start(
+        opened: &'a Opened<'a>,
+        options: &CheckOptions,
+        settings: Settings,
+        precision: Precision,
+    ) -> Result<Self> {
         let (reference, interface) = start_reference(opened, options)?;
         let runtime = engines::onnx_runtime(&options.runtime, opened.source.progress)?;
         Ok(Self { opened, settings, reference, interface, runtime, precision })
