@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use lockstep_progress::ProgressDisplay;
 use lockstep_runtimes::Runtime;
 
 /// Sets up, builds and checks Lockstep. Every task fetches what it needs.
@@ -47,7 +48,17 @@ enum Task {
 /// What `lockstep` exits with when the environment fails, so that a failed build never reads as a parity verdict.
 const ENVIRONMENT_FAILED: u8 = 3;
 
+/// Says when a runtime is being fetched. pip shows the download itself.
+struct Notes;
+
+impl ProgressDisplay for Notes {
+    fn note(&self, line: &str) {
+        eprintln!("{line}");
+    }
+}
+
 fn main() -> ExitCode {
+    lockstep_progress::set_progress_display(Notes);
     run(Task::parse()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         if let Some(hint) = error.downcast_ref().and_then(lockstep_error::Error::hint) {

@@ -24,7 +24,10 @@ pub fn python(name: &str, requirements: &Path) -> Result<PathBuf> {
     let receipt = venv.join("installed.txt");
     if !python.is_file() || !fs::read(&receipt).is_ok_and(|installed| installed == wanted) {
         process::run(Command::new(PYTHON).args(["-m", "venv", "--clear"]).arg(&venv))?;
-        process::run(Command::new(&python).args(["-m", "pip", "install", "--quiet", "-r"]).arg(requirements))?;
+        let mut install = Command::new(&python);
+        // A user's constraints are for their own packages. pip takes an empty variable for none, and a blank one for no files.
+        install.args(["-m", "pip", "install", "--quiet", "-r"]).arg(requirements).env("PIP_CONSTRAINT", " ");
+        process::run(&mut install)?;
         fs::write(receipt, wanted).with_context(unwritable)?;
     }
     Ok(python)

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use lockstep_progress::{Progress, ProgressUnit};
 use ureq::http::StatusCode;
 
 use crate::client::{Client, FileMetadata, Response, header_number, header_text};
@@ -25,7 +25,7 @@ pub struct Source<'a> {
 impl Source<'_> {
     /// Goes on from whatever `path` holds. After a failed connection, what has arrived stays there for the next run.
     pub fn save_as(&self, path: &Path, shows_progress: bool) -> Result<(), Failure> {
-        let bar = progress_bar(self.file, shows_progress);
+        let bar = Progress::start(shows_progress, self.file, ProgressUnit::Bytes);
         let mut partial = File::options().write(true).create(true).truncate(false).open(path)?;
         // Without a hash, nothing would show that an earlier run's bytes are wrong.
         if !self.metadata.etag.is_hash() {
@@ -43,7 +43,7 @@ impl Source<'_> {
         Err(Failure::Permanent(format!("what arrives does not have the hash {}", self.metadata.etag.as_str())))
     }
 
-    fn transfer(&self, partial: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
+    fn transfer(&self, partial: &mut File, bar: &Progress) -> Result<(), Failure> {
         let mut retries = Retries::default();
         let mut furthest = 0;
         while let Err(failure) = self.try_transfer(partial, bar) {
@@ -58,7 +58,7 @@ impl Source<'_> {
         Ok(())
     }
 
-    fn try_transfer(&self, partial: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
+    fn try_transfer(&self, partial: &mut File, bar: &Progress) -> Result<(), Failure> {
         let length = partial.metadata()?.len();
         let offset = match self.metadata.size {
             Some(size) if length == size => return Ok(()),
@@ -74,9 +74,6 @@ impl Source<'_> {
         let Extent { start, file_size } = self.check_extent(&response, offset)?;
         partial.set_len(start)?;
         partial.seek(SeekFrom::Start(start))?;
-        if let Some(size) = file_size {
-            bar.set_length(size);
-        }
 
         let mut body = response.into_body().into_reader();
         let mut buffer = vec![0; 1 << 17];
@@ -92,7 +89,7 @@ impl Source<'_> {
                 return Err(Failure::Permanent(format!("the server sends more than its {size} bytes")));
             }
             partial.write_all(&buffer[..count])?;
-            bar.set_position(position);
+            bar.update(position, file_size);
         }
         match file_size {
             Some(size) if position < size => Err(Failure::Connection(format!("it ends at byte {position} of {size}"))),
@@ -136,15 +133,5 @@ impl Extent {
         let (range, file_size) = value.strip_prefix("bytes ")?.split_once('/')?;
         let (start, _) = range.split_once('-')?;
         Some(Self { start: start.parse().ok()?, file_size: file_size.parse().ok() })
-    }
-}
-
-fn progress_bar(file: &str, is_shown: bool) -> ProgressBar {
-    match ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}") {
-        Ok(style) if is_shown => ProgressBar::no_length()
-            .with_style(style)
-            .with_message(file.to_owned())
-            .with_finish(ProgressFinish::AndClear),
-        _ => ProgressBar::hidden(),
     }
 }

@@ -42,7 +42,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// With `progress`, downloads and a fall-back to the cache show themselves on standard error.
+    /// With `progress`, downloads and a fall-back to the cache are shown.
     pub fn open(id: &str, revision: Option<&str>, progress: bool) -> Result<Self> {
         let revision = revision.unwrap_or("main");
         if !names::is_relative_path(id) || !names::is_relative_path(revision) {
@@ -60,9 +60,10 @@ impl Repository {
             (Some(Ok(listing)), _) => listing,
             (Some(Err(failure)), Some(cached)) if !failure.is_missing_revision() => {
                 tracing::debug!("{id} comes from the cache: {failure}");
-                if progress {
-                    eprintln!("note: using the cached copy of {id}, since the Hub did not give it: {failure}");
-                }
+                lockstep_progress::note(
+                    progress,
+                    &format!("note: using the cached copy of {id}, since the Hub did not give it: {failure}"),
+                );
                 cached
             }
             (Some(Err(failure)), _) => return Err(failure.about_repository(id, revision)),

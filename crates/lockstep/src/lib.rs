@@ -63,6 +63,7 @@ pub use lockstep_convert::{InputType, Precision};
 pub use lockstep_error::{Error, ErrorKind, Result};
 pub use lockstep_interface::Task;
 pub use lockstep_models::{Extra, Head, HeadInput};
+pub use lockstep_progress::{ProgressBar, ProgressDisplay, ProgressUnit, set_progress_display};
 pub use lockstep_session::Level;
 pub use lockstep_verify::report::Report;
 pub use lockstep_verify::{CaseKind, Tolerance};

@@ -63,7 +63,7 @@ impl Runtime {
 
     /// Like [`find`](Self::find), but first fetches a missing runtime into the cache, through pip.
     ///
-    /// With `progress`, a fetch shows itself on standard error: as bars on a terminal, otherwise as one line.
+    /// With `progress`, a fetch is shown, and on a terminal pip shows its own part.
     pub fn fetch(self, progress: bool) -> Result<Found> {
         if let Some(found) = self.locate()? {
             return Ok(found);
@@ -71,9 +71,10 @@ impl Runtime {
         if env::var_os(OFFLINE).is_some_and(|value| !value.is_empty() && value != "0") {
             return self.find();
         }
-        if progress {
-            eprintln!("Fetching {self} {} into {}", self.version(), cache_dir()?.display());
-        }
+        lockstep_progress::note(
+            progress,
+            &format!("Fetching {self} {} into {}", self.version(), cache_dir()?.display()),
+        );
         self.install(progress).map_err(|cause| {
             let remedy = cause.hint().unwrap_or("set LOCKSTEP_CACHE to a writable folder with 2 GB free");
             Error::environment(format!("cannot fetch {self} {}: {cause}", self.version()))

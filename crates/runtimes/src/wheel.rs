@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressFinish};
 use lockstep_error::{Error, Result};
+use lockstep_progress::{Progress, ProgressUnit};
 use sha2::{Digest, Sha256};
 use zip::ZipArchive;
 use zip::result::ZipResult;
@@ -23,8 +23,8 @@ pub fn unpack(wheel: &Path, package: &Package, folder: &Path, progress: bool) ->
         return Err(not_pinned(format!("{name} has the SHA-256 {actual}, not the pinned {}", package.sha256)));
     }
 
-    let bar = if progress { ProgressBar::no_length() } else { ProgressBar::hidden() };
-    extract(wheel, package, folder, &bar.with_finish(ProgressFinish::AndClear))
+    let bar = Progress::start(progress, name, ProgressUnit::Files);
+    extract(wheel, package, folder, &bar)
         .map_err(|cause| Error::environment(format!("cannot unpack {name}: {cause}")))?;
     match package.members.iter().find(|member| !folder.join(member).exists()) {
         Some(member) => Err(not_pinned(format!("{name} has no {member}"))),
@@ -43,10 +43,10 @@ fn sha256(path: &Path) -> io::Result<String> {
     Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
-fn extract(wheel: &Path, package: &Package, folder: &Path, bar: &ProgressBar) -> ZipResult<()> {
+fn extract(wheel: &Path, package: &Package, folder: &Path, bar: &Progress) -> ZipResult<()> {
     let mut archive = ZipArchive::new(BufReader::new(File::open(wheel)?))?;
-    bar.set_length(archive.len() as u64);
-    for index in bar.wrap_iter(0..archive.len()) {
+    for index in 0..archive.len() {
+        bar.update(index as u64, Some(archive.len() as u64));
         let mut entry = archive.by_index(index)?;
         let Some(name) = entry.enclosed_name() else { continue };
         let Ok(relative) = name.strip_prefix(package.root) else { continue };

@@ -1,9 +1,9 @@
 //! Streams a user's samples through both sides, for parity and for metrics.
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_error::{Error, Result};
 use lockstep_interface::{Arithmetic, Axis, Backend, Interface, Meaning, Port, Stage, Task, TokenRow};
 use lockstep_metrics::{Goal, Item, Lengths, Reading, Scorer};
+use lockstep_progress::{Progress, ProgressUnit};
 use ndarray::{ArrayD, ArrayViewD, Slice};
 
 use crate::cases::Step;
@@ -29,10 +29,7 @@ pub fn check<'a>(
     let usual = if goal == Goal::Answer { QUESTION_WINDOW } else { usize::MAX };
     let longest = samples.max_length.unwrap_or(usual).min(check.plan.limit);
     let lengths = Lengths { longest, window_overlap: samples.window_overlap, question: samples.question_length };
-    let bar = if settings.progress { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
-    let style = ProgressStyle::with_template("{spinner} {pos} samples, {elapsed}").map_err(Error::environment)?;
-    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
-
+    let bar = Progress::start(settings.progress, "samples", ProgressUnit::Samples);
     let scorer = Scorer::new(goal, interface.facts.labels.clone());
     let mut stream = Stream { check, export, findings, samples, goal, scorer, bar, items: Vec::new(), done: 0 };
     samples.file.for_each(&mut |sample| {
@@ -93,7 +90,7 @@ struct Stream<'s, 'a> {
     samples: &'s Samples,
     goal: Goal,
     scorer: Scorer,
-    bar: ProgressBar,
+    bar: Progress,
     items: Vec<Item>,
     done: usize,
 }
@@ -124,7 +121,7 @@ impl Stream<'_, '_> {
             for (row, found) in batch.iter().zip(self.run(batch, &items[longest.item].text().first)?) {
                 readings[row.item][row.part] = Some(found);
             }
-            self.bar.set_position((self.done + items.len() * (rows.len() - waiting.len()) / rows.len()) as u64);
+            self.bar.update((self.done + items.len() * (rows.len() - waiting.len()) / rows.len()) as u64, None);
         }
 
         for (at, (item, readings)) in items.iter().zip(readings).enumerate() {

@@ -30,7 +30,7 @@ pub struct Source {
     pub prefix: Option<String>,
     /// Whether the tokenizer lowers the case, where its files do not say or are wrong.
     pub lowercase: Option<bool>,
-    /// Shows downloads and samples as progress bars on a terminal.
+    /// Shows the progress of downloads and samples, through [`set_progress_display`](crate::set_progress_display).
     #[serde(skip)]
     pub progress: bool,
 }

@@ -5,6 +5,7 @@
 mod commands;
 mod console;
 mod flags;
+mod progress;
 mod reports;
 mod signals;
 
@@ -84,6 +85,7 @@ fn main() -> ExitCode {
     if arguments.verbose {
         console::start_log();
     }
+    lockstep::set_progress_display(progress::Terminal);
     signals::handle();
     let exit = arguments.command.run(&console).unwrap_or_else(|error| console.fail(&error));
     ExitCode::from(exit as u8)
