@@ -26,17 +26,23 @@ impl<'a> Opened<'a> {
         Ok(Self { source, definition: lockstep_models::define(&checkpoint, request)?, checkpoint })
     }
 
-    /// The tensors that the export does without.
+    /// The tensors, and the files with a head, that the export does without.
     pub fn left_out(&self) -> Vec<String> {
-        self.definition.audit.left_out.clone()
+        [&self.definition.audit.left_out[..], &self.checkpoint.unread_files].concat()
     }
 
     /// What a user should know about how the checkpoint was read.
     pub fn warnings(&self) -> Vec<String> {
-        let (mut warnings, left_out) =
-            (Vec::from_iter(self.definition.note.clone()), &self.definition.audit.unexpected);
-        if !left_out.is_empty() {
-            warnings.push(format!("these are left out of the export: {}", Audit::shorten(left_out)));
+        let mut warnings = Vec::from_iter(self.definition.note.clone());
+        let (tensors, files) = (&self.definition.audit.unexpected, &self.checkpoint.unread_files);
+        if !tensors.is_empty() {
+            warnings.push(format!("these tensors are left out of the export: {}", Audit::shorten(tensors)));
+        }
+        if !files.is_empty() {
+            warnings.push(format!(
+                "these files may hold a head, which is left out of the export: {}",
+                Audit::shorten(files)
+            ));
         }
         warnings
     }

@@ -73,8 +73,8 @@ impl Process {
         {
             return Ok(idle.swap_remove(at).1);
         }
+        let log = tempfile::tempfile().map_err(Error::temporary)?;
         let start = || {
-            let log = tempfile::tempfile()?;
             let mut command = Command::new(&launch.program);
             load_libtorch_from(&mut command, &launch.libtorch);
             command.arg(wire::BUILD).args(launch.threads.map(|threads| threads.to_string()));

@@ -95,7 +95,7 @@ pub struct MatrixReport {
 impl MatrixReport {
     /// Whether every row passed or was skipped, and not all were skipped. A shard with no rows passes.
     pub fn passed(&self) -> bool {
-        self.rows.is_empty() || lockstep_verify::report::all_passed(&self.rows)
+        lockstep_verify::report::all_passed(&self.rows)
     }
 
     /// Whether any row's export is not in parity.

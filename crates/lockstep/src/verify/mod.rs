@@ -33,6 +33,7 @@ enum Source {
 /// Of a folder, every ONNX file is checked, unless [`CheckOptions::onnx_file`] picks one. An export that is not in
 /// parity is no error: look at [`Report::passed`].
 pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -> Result<Report> {
+    model.check_combination()?;
     let path = export.as_ref();
     let listed = list(path, options.onnx_file.as_deref())?;
     // A damaged export is refused before a model is downloaded.

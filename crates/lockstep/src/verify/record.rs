@@ -20,8 +20,10 @@ pub fn record(
     export: &ExportOptions,
     check: &CheckOptions,
 ) -> Result<Vec<String>> {
+    model.check_combination()?;
     let to = to.as_ref();
-    if to.exists() && !Recording::is_at(to) {
+    // This only fails sooner: the file is looked at again when it is replaced.
+    if to.metadata().is_ok_and(|file| file.len() > 0) && !Recording::is_at(to) {
         return Err(Error::input(format!("{} exists and is not a recording", to.display()))
             .with_hint("name a new file, such as baseline.safetensors"));
     }

@@ -306,9 +306,9 @@ impl Format {
     }
 }
 
-/// Skipped rows neither pass nor fail, but a matrix of nothing else has not passed.
+/// Skipped rows neither pass nor fail, but a matrix of nothing else has not passed. A shard without rows has.
 pub fn all_passed(rows: &[Row]) -> bool {
-    rows.iter().any(|row| row.status == Status::Passed)
+    (rows.is_empty() || rows.iter().any(|row| row.status == Status::Passed))
         && rows.iter().all(|row| matches!(row.status, Status::Passed | Status::Skipped))
 }
 
