@@ -163,11 +163,11 @@ impl LoraConfig {
         // Layers are chosen only among the modules that a list names by the end of their path.
         let layers_count = targets.is_array() && !strings(targets).contains(&module);
 
-        let key = if selects(self.get("exclude_modules"), module) == Some(true) {
+        let key = if self.selects("exclude_modules", module)? {
             "exclude_modules"
         } else if self.is_saved_whole(module) {
             "modules_to_save"
-        } else if !targets_any && selects(targets, module) == Some(false) {
+        } else if !targets_any && !self.selects("target_modules", module)? {
             "target_modules"
         } else if layers_count && !self.is_in_chosen_layer(module)? {
             if is_truthy(self.get("layers_pattern")) { "layers_pattern" } else { "layers_to_transform" }
@@ -175,6 +175,14 @@ impl LoraConfig {
             return Ok(());
         };
         Err(self.refuse(key, format!("leaves out {module}, which the adapter updates")).with_hint(MISMATCHED_FILES))
+    }
+
+    /// Whether `key`, which is a regular expression or a list of the ends of paths, selects a module.
+    fn selects(&self, key: &str, module: &str) -> Result<bool> {
+        match self.get(key) {
+            Value::String(pattern) => matches_whole(pattern, module).map_err(|cause| self.unreadable(key, &cause)),
+            names => Ok(strings(names).iter().any(|name| ends_with(module, name))),
+        }
     }
 
     fn is_in_chosen_layer(&self, module: &str) -> Result<bool> {
@@ -223,17 +231,27 @@ impl LoraConfig {
     }
 
     fn regex(&self, key: &str, pattern: &str) -> Result<Regex> {
-        Regex::new(pattern).map_err(|cause| self.refuse(key, format!("has a pattern that cannot be read: {cause}")))
+        Regex::new(pattern).map_err(|cause| self.unreadable(key, &cause))
+    }
+
+    fn unreadable(&self, key: &str, cause: &regex::Error) -> Error {
+        self.refuse(key, format!("has a pattern that cannot be read: {cause}"))
     }
 }
 
-/// Whether a regular expression, or a list of the ends of paths, selects a module. Nothing for an expression that only
-/// Python reads, such as a look-ahead: the tensors that PEFT saved then show what it selected.
-fn selects(selector: &Value, module: &str) -> Option<bool> {
-    match selector {
-        Value::String(pattern) => Regex::new(&format!("^(?:{pattern})$")).ok().map(|regex| regex.is_match(module)),
-        names => Some(strings(names).iter().any(|name| ends_with(module, name))),
+/// Python's `re.fullmatch`. Of the look-arounds that `regex` lacks, it reads the one that adapters use: `(?!X)` at the
+/// start, to leave modules out.
+fn matches_whole(pattern: &str, text: &str) -> Result<bool, regex::Error> {
+    if let Some(rest) = pattern.trim_start_matches('^').strip_prefix("(?!") {
+        // The look-ahead ends at the first parenthesis before which it is a whole expression.
+        for (end, _) in rest.match_indices(')') {
+            if let Ok(left_out) = Regex::new(&format!("^(?:{})", &rest[..end])) {
+                let remainder = Regex::new(&format!("^(?:{})$", &rest[end + 1..]))?;
+                return Ok(remainder.is_match(text) && !left_out.is_match(text));
+            }
+        }
     }
+    Ok(Regex::new(&format!("^(?:{pattern})$"))?.is_match(text))
 }
 
 fn ends_with(module: &str, ending: &str) -> bool {

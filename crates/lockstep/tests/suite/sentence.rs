@@ -244,6 +244,7 @@ fn a_tensor_that_peft_would_drop_or_scale_otherwise_is_refused() {
     for (key, value) in [
         ("target_modules", json!(["query", "word_embeddings"])),
         ("target_modules", json!(".*query")),
+        ("target_modules", json!("^(?!.*(key|value)).*")),
         ("exclude_modules", json!(["value"])),
         ("layers_to_transform", json!([1])),
         ("r", json!(4)),
@@ -254,6 +255,9 @@ fn a_tensor_that_peft_would_drop_or_scale_otherwise_is_refused() {
         set(&sandbox, ADAPTER, key, value);
         sandbox.refuses("convert model out --base @models/bert", &[&format!("{key} = ")]);
     }
+    let sandbox = Sandbox::with_model("variants/bert-lora");
+    set(&sandbox, ADAPTER, "target_modules", "^(?!.*(key|dense)).*".into());
+    sandbox.run(0, "inspect model --base @models/bert");
     let scale = counting("h.0.attn.c_attn.lora_magnitude_vector", &[72], 1.0);
     adapter("models/gpt2", json!({}), &[scale]).refuses("convert model out", &["lora_magnitude_vector"]);
 }
