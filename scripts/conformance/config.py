@@ -32,6 +32,9 @@ NOT_SETTINGS = {"architectures", "model_type", "transformers_version"}
 # Every model is asked for these, but only one that is made of several, or is spread over devices, can have them.
 NOT_SETTINGS |= {"decoder", "generator", "text_config", "text_encoder", "distributed_config"}
 READ_FROM_CONFIG = r"""\bconfig\.([a-z]\w*)\b(?!\()|attr\((?:self\.)?config, ["'](\w+)["']"""
+IS_TRANSFORMERS_4 = hf.__version__.startswith("4.")
+# The default kernel of transformers 4 ignores GPT-2's scaling keys, which its own definition and version 5 apply.
+LOADING = {"dtype": "float32"} | ({"attn_implementation": "eager"} if IS_TRANSFORMERS_4 else {})
 OTHER_WEIGHTS = "other.safetensors"
 TRAINED_ON = {"original_max_position_embeddings": 32}
 ROPE_SETTINGS: dict[str, list[Settings]] = {
@@ -66,6 +69,7 @@ VALUES: dict[str, list[Any]] = {
     "max_window_layers": [0, 1],
     # A model with no layers is not one that anybody converts.
     r".*_layers?": [1, 3, None],
+    "num_labels": [3, 1],
     "head_dim": [10, None],
     "embedding_size|pooler_hidden_size|attention_head_size|n_inner": [10, None],
     "position_embedding_type": ["relative_key", "relative_key_query", "none"],
@@ -109,7 +113,7 @@ def run(sweep: Sweep) -> None:
         if not sweep.wants("config", family):
             continue
         # Its modelling code is TorchScript that this torch no longer compiles.
-        if family == "deberta-v2" and hf.__version__.startswith("4."):
+        if family == "deberta-v2" and IS_TRANSFORMERS_4:
             print(f"skipped: config/{family}, which transformers {hf.__version__} cannot import")
             continue
         FamilySweep(sweep, family).run()
@@ -162,6 +166,8 @@ class FamilySweep:
         # A refusal may use either spelling of a key.
         aliases = type(self.config).attribute_map.items()
         names = [key, *(name for pair in aliases if key in pair for name in pair)]
+        # All that this key does is to untie the head.
+        names += ["tie_word_embeddings"] if key == "torchscript" else []
         verdicts = set()
         for value in self.sweep.sample(values, *path):
             model_class = self.sweep.random(*path, repr(value)).choice(classes)
@@ -192,7 +198,7 @@ class FamilySweep:
         (folder / "config.json").write_text(text)
 
         def expected() -> Any:
-            model, loading = model_class.from_pretrained(folder, dtype="float32", output_loading_info=True)
+            model, loading = model_class.from_pretrained(folder, output_loading_info=True, **LOADING)
             if loading["missing_keys"]:
                 raise ValueError(f"it initialises {loading['missing_keys']} at random")
             return tiny.run_model(model, feed)

@@ -13,6 +13,8 @@ from conformance.sweep import TESTDATA, Outputs, Settings, read_json
 
 FAMILIES = sorted(folder.name for folder in (TESTDATA / "models").iterdir())
 COMPARED = ["logits", "start_logits", "end_logits", "last_hidden_state"]
+# The others' tokenizers give no segments, whatever rows their tables have.
+SEGMENTED = ["albert", "bert", "deberta-v2", "electra", "xlnet"]
 # Longer than the windows and the buckets that the sweep sets.
 LENGTHS = [40, 23]
 # No special token has this id or a higher one.
@@ -58,7 +60,8 @@ def batch(config: Any) -> Settings:
     if getattr(config, "is_encoder_decoder", False) and isinstance(config.eos_token_id, int):
         ids[columns == ends - 1] = config.eos_token_id
     pad = getattr(config, "pad_token_id", None)
-    is_segmented = config.model_type == "xlnet" or (getattr(config, "type_vocab_size", 0) or 0) > 1
+    has_segments = config.model_type == "xlnet" or (getattr(config, "type_vocab_size", 0) or 0) > 1
+    is_segmented = has_segments and config.model_type in SEGMENTED
     return {
         "input_ids": np.where(real, ids, pad if isinstance(pad, int) and pad >= 0 else 0),
         "attention_mask": real.astype(np.int64),
