@@ -188,6 +188,7 @@ fn an_untied_t5_without_a_head_is_tied_only_by_transformers_5() {
 fn a_setting_of_5_in_a_config_of_4_names_both_readings() {
     for (folder, version, key) in [
         ("variants/gpt2-bidirectional", "5.1.0", "is_causal"),
+        ("variants/gpt2-scaling", VERSION_4, "scale_attn_weights"),
         ("variants/qwen2-yarn", VERSION_4, "--set rope_parameters=null"),
         // Its stored head differs from the embeddings that the config ties it to.
         ("models/mt5", VERSION_4, "tie_word_embeddings"),
@@ -195,6 +196,8 @@ fn a_setting_of_5_in_a_config_of_4_names_both_readings() {
         let checkpoint = with_config(folder, &json!({"transformers_version": version}));
         assert_refused(&checkpoint, &Request::default(), &[key, "--set transformers_version=5"]);
     }
+    let scaling = "variants/gpt2-scaling";
+    assert!(graphs(scaling, json!({"transformers_version": "4.9.0"})) == graphs(scaling, json!({})));
     // With no version, the keys themselves show which is meant.
     for folder in ["variants/gpt2-bidirectional", "variants/qwen2-yarn"] {
         assert!(graphs(folder, json!({"transformers_version": ABSENT})) == graphs(folder, json!({})), "{folder}");

@@ -1,10 +1,14 @@
 //! GPT-2: causal pre-norm layers with learned positions.
 
+use std::ops::Range;
+
+use lockstep_error::Error;
 use lockstep_graph::Tensor;
 use lockstep_interface::Task::{self, *};
 
 use crate::config::Config;
 use crate::config::keys::{Keys, OFF, alias, refuse};
+use crate::config::version::{TRANSFORMERS_5, Version};
 use crate::context::Context;
 use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
@@ -72,6 +76,9 @@ const KEYS: Keys = Keys {
     ..Keys::NONE
 };
 
+/// The versions whose default attention, SDPA, ignores the two scaling switches. Their eager attention applies them.
+const SDPA_IGNORES_SCALING: Range<Version> = Version { major: 4, minor: 42 }..Version { major: 5, minor: 4 };
+
 fn facts(context: &Context<'_>, _: Task) -> FamilyFacts {
     // Only another tool's export takes segments. They are looked up among the tokens.
     FamilyFacts { positions: Some(context.config.size("n_positions")), segments: 2, ..FamilyFacts::default() }
@@ -86,11 +93,27 @@ fn trunk<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
     if let Some(segments) = forward.token_type_ids {
         x = x + scope.embed_tokens("wte", segments, hidden_size);
     }
+    refuse_ambiguous_scaling(config);
     let mask = layers::causal_mask(config, forward, None);
     for index in 0..config.layers("n_layer") {
         x = block(config, index).forward(&scope.at("h").at(index), forward, x, mask, None);
     }
     scope.layer_norm("ln_f", x, config.number("layer_norm_epsilon"))
+}
+
+fn refuse_ambiguous_scaling(config: &Config<'_>) {
+    let has_usual_scaling = config.flag("scale_attn_weights") && !config.flag("scale_attn_by_inverse_layer_idx");
+    if has_usual_scaling || !config.saved_by().is_some_and(|version| SDPA_IGNORES_SCALING.contains(&version)) {
+        return;
+    }
+    let problem = format!(
+        "with {}, transformers' eager attention scales the scores as these say, and its default, SDPA, ignores them",
+        config.quote(&["scale_attn_weights", "scale_attn_by_inverse_layer_idx", "transformers_version"])
+    );
+    config.fail_here(Error::input(problem).with_hint(format!(
+        "pass --set transformers_version={TRANSFORMERS_5} for the first, or --set scale_attn_weights=true \
+         --set scale_attn_by_inverse_layer_idx=false for the second"
+    )));
 }
 
 /// `GPT2Block`
