@@ -105,6 +105,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("bert", json!({"pruned_heads": {"0": [1]}, "transformers_version": VERSION_4}), &["pruned_heads"]),
         ("mpnet", json!({"is_decoder": true, "transformers_version": VERSION_4}), &["is_decoder"]),
         ("bart", json!({"tie_encoder_decoder": true, "transformers_version": VERSION_4}), &["tie_encoder_decoder"]),
+        ("xlnet", json!({"num_attention_heads": 2}), &["d_head", "num_attention_heads = 2"]),
         ("mistral", json!({"sliding_window": 0}), &["sliding_window"]),
         ("qwen2", json!({"layer_types": ["full_attention", "sliding_attention"]}), &["use_sliding_window"]),
         ("qwen2", json!({"layer_types": ["full_attention"]}), &["layer_types"]),

@@ -55,7 +55,7 @@ pub const XLNET: Family = Family {
 
 const KEYS: Keys = Keys {
     implemented: r#"{"d_model": 1024, "n_layer": 24, "n_head": 16, "d_inner": 4096, "ff_activation": "gelu",
-        "layer_norm_eps": 1e-12, "clamp_len": -1, "summary_activation": "tanh", "pad_token_id": 5}"#,
+        "layer_norm_eps": 1e-12, "d_head": null, "clamp_len": -1, "summary_activation": "tanh", "pad_token_id": 5}"#,
     aliases: &[
         alias("hidden_size", "d_model"),
         alias("num_attention_heads", "n_head"),
@@ -63,8 +63,7 @@ const KEYS: Keys = Keys {
     ],
     refused: &[refuse("bi_data", OFF), refuse("attn_type", r#"["bi"]"#)],
     harmless: &[
-        // The tensors decide these.
-        "d_head",
+        // The embedding table decides it.
         "n_token",
         // For `mems`, which are not an input, and for what is refused.
         "mem_len",
@@ -138,6 +137,10 @@ fn relative_attention<'g>(
     let d_model = x.width();
     let num_heads = scope.config().heads("n_head", d_model);
     let head_dim = d_model / num_heads;
+    if scope.config().optional_size("d_head").is_some_and(|stated| stated != head_dim) {
+        let sizes = scope.config().quote(&["d_model", "n_head"]);
+        scope.config().refuse("d_head", format!("does not go with {sizes}"));
+    }
     let matrix = |name| scope.weight_as(name, &[d_model, num_heads, head_dim], &[d_model, d_model]);
     let project = |name, x: Tensor<'g>| {
         scope.name(name, x.linear(Layout::InputsFirst, matrix(name), None)).split_heads(num_heads)
