@@ -1,20 +1,9 @@
 //! Settings as Python's libraries read them.
 
+pub use lockstep_files::is_truthy;
 use serde_json::Value;
 
 pub type Json = serde_json::Map<String, Value>;
-
-/// Python's `bool(value)`, which is how the libraries test their switches.
-pub fn is_truthy(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(flag) => *flag,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(entries) => !entries.is_empty(),
-    }
-}
 
 /// The value of `key`, which is null if it is absent.
 pub fn setting<'j>(settings: &'j Json, key: &str) -> &'j Value {

@@ -10,6 +10,7 @@ use std::path::{Component, Path};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use lockstep_error::{Error, Result};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 pub use python_json::PythonJson;
 
@@ -72,6 +73,18 @@ pub fn check_inside(relative: &str, source: &Path) -> Result<()> {
         return Ok(());
     }
     Err(Error::input(format!("{} names {relative:?}, which is outside its folder", source.display())))
+}
+
+/// Python's `bool(value)`, which is how the libraries test their switches.
+pub fn is_truthy(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(flag) => *flag,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(entries) => !entries.is_empty(),
+    }
 }
 
 #[cfg(test)]

@@ -17,8 +17,7 @@ pub struct Family {
     pub name: &'static str,
     /// The config's `model_type`.
     pub model_type: &'static str,
-    /// transformers' tokenizer class for it, where the checkpoint names none.
-    pub tokenizer_class: &'static str,
+    pub tokenizer: FamilyTokenizer,
     /// Every config key that transformers reads for it, beyond the common ones.
     pub(crate) keys: &'static [Keys],
     pub(crate) layout: TensorLayout,
@@ -95,6 +94,31 @@ pub(crate) struct FamilyFacts {
     pub padding_may_see_nothing: bool,
     /// A token that every row must hold, because the head reads it.
     pub required_token: Option<u32>,
+}
+
+/// What a family says about its tokenizer, for those who have no model defined.
+#[derive(Clone, Copy)]
+pub struct FamilyTokenizer {
+    /// transformers' class for it, where the checkpoint names none.
+    pub default_class: &'static str,
+    /// The class in which transformers 5 loads a `tokenizer.json`, whichever one the files name.
+    pub imposed_class: Option<&'static str>,
+    /// How many more rows the position table has than a text can have tokens.
+    pub reserved_positions: u64,
+}
+
+impl FamilyTokenizer {
+    pub(crate) const fn of_class(default_class: &'static str) -> Self {
+        Self { default_class, imposed_class: None, reserved_positions: 0 }
+    }
+
+    pub(crate) const fn imposing(self, class: &'static str) -> Self {
+        Self { imposed_class: Some(class), ..self }
+    }
+
+    pub(crate) const fn reserving(self, reserved_positions: u64) -> Self {
+        Self { reserved_positions, ..self }
+    }
 }
 
 impl Family {

@@ -32,7 +32,7 @@ use lockstep_interface::{Facts, Interface, Meaning, Stage, Task};
 pub use audit::Audit;
 pub use config::keys::Treatment;
 pub use families::FAMILIES;
-pub use family::Family;
+pub use family::{Family, FamilyTokenizer};
 pub use model_type::infer_model_type;
 pub use request::{Extra, Head, HeadInput, Request};
 

@@ -11,12 +11,6 @@ use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 use super::SENTENCE_CONFIG;
 use crate::opened::Opened;
 
-/// The class in which transformers 5 loads a family's `tokenizer.json`, whichever one the files name.
-const IMPOSED_CLASSES: [(&str, &str); 3] =
-    [("mistral", "TokenizersBackend"), ("modernbert", "TokenizersBackend"), ("qwen2", "Qwen2Tokenizer")];
-/// These families' position tables have two rows more than they have positions.
-const OFFSET_POSITIONS: [&str; 4] = ["roberta", "xlm-roberta", "camembert", "mpnet"];
-
 /// The model's tokenizer, and what a user should know about it.
 pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<String>)> {
     let tokenizer = match source_of_checkpoint(opened).load()? {
@@ -114,15 +108,14 @@ fn source_of_checkpoint<'a>(opened: &'a Opened<'_>) -> TokenizerSource<'a> {
 /// With no model defined, the family and its limit are taken from the config.
 pub fn source_of_files<'a>(files: &'a BTreeMap<String, PathBuf>, config: &'a Json) -> TokenizerSource<'a> {
     let model_type = setting(config, "model_type").as_str().unwrap_or_default();
-    let family = FAMILIES.iter().find(|family| family.model_type == model_type);
-    let imposed = IMPOSED_CLASSES.iter().find(|(imposing, _)| *imposing == model_type);
+    let of_family = FAMILIES.iter().find(|family| family.model_type == model_type).map(|family| family.tokenizer);
     let table_rows = setting(config, "max_position_embeddings").as_u64().or(setting(config, "n_positions").as_u64());
-    let unused_rows = if OFFSET_POSITIONS.contains(&model_type) { 2 } else { 0 };
+    let unused_rows = of_family.map_or(0, |tokenizer| tokenizer.reserved_positions);
     TokenizerSource {
         files,
         model_config: config,
-        default_class: family.map(|family| family.tokenizer_class),
-        imposed_class: imposed.map(|(_, class)| *class),
+        default_class: of_family.map(|tokenizer| tokenizer.default_class),
+        imposed_class: of_family.and_then(|tokenizer| tokenizer.imposed_class),
         positions: table_rows.map(|rows| rows.saturating_sub(unused_rows) as usize),
         lowercase: None,
     }

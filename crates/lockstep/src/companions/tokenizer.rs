@@ -233,7 +233,7 @@ impl Exported {
 impl ExpectedTokenizer {
     fn new(opened: &Opened<'_>, tokenizer: &Tokenizer) -> Self {
         Self {
-            default_class: opened.definition.family.tokenizer_class.into(),
+            default_class: opened.definition.family.tokenizer.default_class.into(),
             usage: Usage::of(tokenizer),
             other_fingerprints: Vec::new(),
             other_usages: Vec::new(),

@@ -175,7 +175,7 @@ fn every_familys_export_loads_as_the_tokenizer_that_it_was_written_from() {
                 let source = TokenizerSource {
                     files: &description.files,
                     model_config: &description.config,
-                    default_class: Some(family.tokenizer_class),
+                    default_class: Some(family.tokenizer.default_class),
                     imposed_class: None,
                     positions: None,
                     lowercase: None,

@@ -5,7 +5,7 @@ use lockstep_interface::Task::{self, *};
 
 use super::bert::{self, BERT, LayerNames, LayerSizes};
 use crate::config::keys::{Keys, NOT_CAUSAL};
-use crate::family::{Family, TensorLayout, task_head};
+use crate::family::{Family, FamilyTokenizer, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::scope::Scope;
@@ -13,7 +13,7 @@ use crate::scope::Scope;
 pub const ALBERT: Family = Family {
     name: "ALBERT",
     model_type: "albert",
-    tokenizer_class: "AlbertTokenizer",
+    tokenizer: FamilyTokenizer::of_class("AlbertTokenizer"),
     keys: &[bert::LAYER_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "albert",

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::config::keys::{Keys, OFF, alias, refuse_before_5};
 use crate::config::version::Readings;
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::{EncoderOutput, Forward};
 use crate::heads;
 use crate::layers::{self, Attention, Layer, Linear, Norm, Projections, Residual};
@@ -18,7 +18,7 @@ use crate::scope::Scope;
 pub const BART: Family = Family {
     name: "BART",
     model_type: "bart",
-    tokenizer_class: "RobertaTokenizer",
+    tokenizer: FamilyTokenizer::of_class("RobertaTokenizer"),
     keys: &[layers::ENCODER_DECODER_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "model",

@@ -7,7 +7,7 @@ use crate::activation::Activation;
 use crate::config::Config;
 use crate::config::keys::{Keys, NOT_CAUSAL, OFF, Refused, refuse};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::layers::{Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
@@ -16,7 +16,7 @@ use crate::scope::Scope;
 pub const BERT: Family = Family {
     name: "BERT",
     model_type: "bert",
-    tokenizer_class: "BertTokenizer",
+    tokenizer: FamilyTokenizer::of_class("BertTokenizer"),
     keys: &[LAYER_KEYS, MODEL_KEYS],
     layout: TensorLayout {
         base_model_prefix: "bert",

@@ -8,7 +8,7 @@ use super::bert::{self, BERT, LayerNames, LayerSizes};
 use crate::config::keys::Keys;
 use crate::config::{Config, MAX_SIZE};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::layers::{self, relative};
@@ -17,7 +17,7 @@ use crate::scope::Scope;
 pub const DEBERTA: Family = Family {
     name: "DeBERTa-v2 and v3",
     model_type: "deberta-v2",
-    tokenizer_class: "DebertaV2Tokenizer",
+    tokenizer: FamilyTokenizer::of_class("DebertaV2Tokenizer"),
     keys: &[bert::LAYER_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "deberta",

@@ -7,7 +7,7 @@ use super::bert::{self, BERT, LayerNames, LayerSizes};
 use crate::activation::Activation;
 use crate::config::keys::{Keys, NOT_CAUSAL, alias};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::scope::Scope;
@@ -15,7 +15,7 @@ use crate::scope::Scope;
 pub const DISTILBERT: Family = Family {
     name: "DistilBERT",
     model_type: "distilbert",
-    tokenizer_class: "BertTokenizer",
+    tokenizer: FamilyTokenizer::of_class("BertTokenizer"),
     keys: &[KEYS],
     layout: TensorLayout {
         base_model_prefix: "distilbert",

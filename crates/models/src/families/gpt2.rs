@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::config::keys::{Keys, OFF, alias, refuse};
 use crate::config::version::{TRANSFORMERS_5, Version};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::layers::{self, Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
@@ -19,7 +19,7 @@ use crate::scope::Scope;
 pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
-    tokenizer_class: "GPT2Tokenizer",
+    tokenizer: FamilyTokenizer::of_class("GPT2Tokenizer"),
     keys: &[layers::CAUSAL_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "transformer",

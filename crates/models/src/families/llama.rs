@@ -7,7 +7,7 @@ use lockstep_interface::Task::{self, *};
 use crate::config::Config;
 use crate::config::keys::{Keys, refuse};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::layers::rope::{self, Rope, TypeKey};
@@ -17,7 +17,7 @@ use crate::scope::Scope;
 pub const LLAMA: Family = Family {
     name: "Llama",
     model_type: "llama",
-    tokenizer_class: "LlamaTokenizer",
+    tokenizer: FamilyTokenizer::of_class("LlamaTokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, LLAMA_KEYS],
     layout: TensorLayout {
         base_model_prefix: "model",
@@ -44,6 +44,7 @@ pub const LLAMA: Family = Family {
 pub const MISTRAL: Family = Family {
     name: "Mistral",
     model_type: "mistral",
+    tokenizer: LLAMA.tokenizer.imposing("TokenizersBackend"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, MISTRAL_KEYS],
     trunk: mistral,
     ..LLAMA
@@ -52,7 +53,7 @@ pub const MISTRAL: Family = Family {
 pub const QWEN2: Family = Family {
     name: "Qwen2",
     model_type: "qwen2",
-    tokenizer_class: "Qwen2Tokenizer",
+    tokenizer: FamilyTokenizer::of_class("Qwen2Tokenizer").imposing("Qwen2Tokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS],
     trunk: qwen2,
     ..LLAMA
@@ -61,6 +62,7 @@ pub const QWEN2: Family = Family {
 pub const QWEN3: Family = Family {
     name: "Qwen3",
     model_type: "qwen3",
+    tokenizer: FamilyTokenizer::of_class("Qwen2Tokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS, QWEN3_KEYS],
     trunk: qwen3,
     ..QWEN2

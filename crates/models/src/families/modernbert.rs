@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::config::keys::{Keys, NOT_CAUSAL};
 use crate::config::version::Readings;
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::layers::rope::{self, Rope, RopeParameters};
@@ -19,7 +19,7 @@ use crate::scope::Scope;
 pub const MODERNBERT: Family = Family {
     name: "ModernBERT",
     model_type: "modernbert",
-    tokenizer_class: "PreTrainedTokenizerFast",
+    tokenizer: FamilyTokenizer::of_class("PreTrainedTokenizerFast").imposing("TokenizersBackend"),
     keys: &[rope::KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "model",

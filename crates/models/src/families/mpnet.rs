@@ -7,7 +7,7 @@ use super::bert::{self, LayerNames, LayerSizes};
 use super::roberta::{self, ROBERTA};
 use crate::config::keys::{Keys, OFF, refuse_before_5};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, TensorLayout};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, TensorLayout};
 use crate::forward::Forward;
 use crate::layers::relative::Buckets;
 use crate::scope::Scope;
@@ -15,7 +15,7 @@ use crate::scope::Scope;
 pub const MPNET: Family = Family {
     name: "MPNet",
     model_type: "mpnet",
-    tokenizer_class: "MPNetTokenizer",
+    tokenizer: FamilyTokenizer::of_class("MPNetTokenizer").reserving(2),
     keys: &[bert::LAYER_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "mpnet",

@@ -9,7 +9,7 @@ use crate::activation::Activation;
 use crate::config::Config;
 use crate::config::keys::Keys;
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
 use crate::scope::Scope;
@@ -17,7 +17,7 @@ use crate::scope::Scope;
 pub const ROBERTA: Family = Family {
     name: "RoBERTa",
     model_type: "roberta",
-    tokenizer_class: "RobertaTokenizer",
+    tokenizer: FamilyTokenizer::of_class("RobertaTokenizer").reserving(2),
     keys: &[bert::LAYER_KEYS, bert::MODEL_KEYS, Keys { implemented: r#"{"pad_token_id": 1}"#, ..Keys::NONE }],
     layout: TensorLayout {
         base_model_prefix: "roberta",
@@ -37,10 +37,18 @@ pub const ROBERTA: Family = Family {
     head,
     ..BERT
 };
-pub const XLM_ROBERTA: Family =
-    Family { name: "XLM-RoBERTa", model_type: "xlm-roberta", tokenizer_class: "XLMRobertaTokenizer", ..ROBERTA };
-pub const CAMEMBERT: Family =
-    Family { name: "CamemBERT", model_type: "camembert", tokenizer_class: "CamembertTokenizer", ..ROBERTA };
+pub const XLM_ROBERTA: Family = Family {
+    name: "XLM-RoBERTa",
+    model_type: "xlm-roberta",
+    tokenizer: FamilyTokenizer::of_class("XLMRobertaTokenizer").reserving(2),
+    ..ROBERTA
+};
+pub const CAMEMBERT: Family = Family {
+    name: "CamemBERT",
+    model_type: "camembert",
+    tokenizer: FamilyTokenizer::of_class("CamembertTokenizer").reserving(2),
+    ..ROBERTA
+};
 
 fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
     let as_bert = bert::facts(context, task);
@@ -64,8 +72,9 @@ fn tokenizer_gives_segments(context: &Context<'_>) -> bool {
         return inputs.iter().any(|input| input == "token_type_ids");
     }
     let class = [&settings, &context.description.config].iter().find_map(|file| file.get("tokenizer_class")?.as_str());
-    let is_own =
-        |class: &str| [ROBERTA, XLM_ROBERTA, CAMEMBERT].iter().any(|own| class.starts_with(own.tokenizer_class));
+    let is_own = |class: &str| {
+        [ROBERTA, XLM_ROBERTA, CAMEMBERT].iter().any(|own| class.starts_with(own.tokenizer.default_class))
+    };
     class.is_some_and(|class| !is_own(class))
 }
 

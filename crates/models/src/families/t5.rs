@@ -6,7 +6,7 @@ use lockstep_interface::Task::{self, *};
 use crate::config::Config;
 use crate::config::keys::{Keys, OFF, alias, refuse_before_5};
 use crate::config::version::Readings;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::{EncoderOutput, Forward};
 use crate::layers::relative::Buckets;
 use crate::layers::{self, Attention, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
@@ -15,7 +15,7 @@ use crate::scope::Scope;
 pub const T5: Family = Family {
     name: "T5 and Flan-T5",
     model_type: "t5",
-    tokenizer_class: "T5Tokenizer",
+    tokenizer: FamilyTokenizer::of_class("T5Tokenizer"),
     keys: &[layers::ENCODER_DECODER_KEYS, SHARED_KEYS, T5_KEYS],
     layout: TensorLayout {
         base_model_prefix: "",

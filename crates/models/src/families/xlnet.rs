@@ -6,7 +6,7 @@ use lockstep_interface::Task::{self, *};
 
 use crate::config::keys::{Keys, OFF, alias, refuse};
 use crate::context::Context;
-use crate::family::{Family, FamilyFacts, Kind, TensorLayout, task_head};
+use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::{Forward, KeyValue};
 use crate::heads;
 use crate::layers::{self, Linear, Mlp, Norm, Residual, UpProjection};
@@ -15,7 +15,7 @@ use crate::scope::Scope;
 pub const XLNET: Family = Family {
     name: "XLNet",
     model_type: "xlnet",
-    tokenizer_class: "XLNetTokenizer",
+    tokenizer: FamilyTokenizer::of_class("XLNetTokenizer"),
     keys: &[heads::SUMMARY_KEYS, KEYS],
     layout: TensorLayout {
         base_model_prefix: "transformer",

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::is_truthy;
 use lockstep_files::read_json;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
@@ -205,15 +206,4 @@ pub fn unimplemented_key(key: &str) -> Error {
     Error::input(format!("{key} in {TOKENIZER_CONFIG} is not implemented")).with_hint(format!(
         "pass --tokenizer with a folder that has the tokenizer.json that the model uses, and no {key} in its config"
     ))
-}
-
-pub fn is_truthy(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(flag) => *flag,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(entries) => !entries.is_empty(),
-    }
 }

@@ -1,10 +1,11 @@
 //! What sentence-transformers does to a tokenizer, and to a text before it is encoded.
 
 use lockstep_error::{Error, Result};
+use lockstep_files::is_truthy;
 use serde_json::Value;
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 
-use super::config::{Files, Json, TokenizerConfig, is_truthy, read_optional};
+use super::config::{Files, Json, TokenizerConfig, read_optional};
 use super::invalid;
 
 pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
