@@ -84,13 +84,13 @@ impl Description {
     /// Reads `modules.json` and the settings that go with it. Without that file, sentence-transformers reads none.
     pub(crate) fn read_modules(&mut self, place: &Place) -> Result<()> {
         #[derive(Deserialize)]
-        struct Entry {
+        struct ListedModule {
             r#type: String,
             path: String,
         }
 
         let Some(list) = place.fetch_if_present(MODULES_FILE)? else { return Ok(()) };
-        for Entry { r#type: class, path } in read_json::<Vec<Entry>>(&list)? {
+        for ListedModule { r#type: class, path } in read_json::<Vec<ListedModule>>(&list)? {
             check_inside(&path, &list)?;
             let config = if self.modules.is_empty() {
                 self.read_transformer_settings(&place.within(&path))?

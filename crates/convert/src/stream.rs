@@ -33,13 +33,14 @@ pub fn write_weights(initializers: &[WeightInitializer], weights: &Weights, plac
         let values = next_offset()?;
         let scales = if initializer.scales_name().is_some() { Some(next_offset()?) } else { None };
         let target = Target { file: &placement.file, values, scales };
-        jobs.extend(Job::for_each_source(&initializer.payload, weights, target)?);
+        jobs.extend(WeightJob::for_each_source(&initializer.payload, weights, target)?);
     }
     let (large, small): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| job.rows * job.columns > BAND);
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::environment)?;
     // A pickle's tensor is read whole, so large ones take turns.
-    let (large, small) = pool.join(|| large.iter().try_for_each(Job::run), || small.par_iter().try_for_each(Job::run));
+    let (large, small) =
+        pool.join(|| large.iter().try_for_each(WeightJob::run), || small.par_iter().try_for_each(WeightJob::run));
     large.and(small)
 }
 
@@ -52,7 +53,7 @@ struct Target<'a> {
 }
 
 /// One of a payload's sources, as a matrix.
-struct Job<'a> {
+struct WeightJob<'a> {
     payload: &'a Payload,
     source: &'a str,
     stored: &'a Stored,
@@ -75,7 +76,7 @@ thread_local! {
     static BUFFERS: RefCell<Buffers> = const { RefCell::new(Buffers { block: Vec::new(), band: Vec::new() }) };
 }
 
-impl<'a> Job<'a> {
+impl<'a> WeightJob<'a> {
     fn for_each_source(payload: &'a Payload, weights: &'a Weights, target: Target<'a>) -> Result<Vec<Self>> {
         // A scalar is a matrix of one element, and a tensor without elements has no rows.
         let columns = payload.shape.last().map_or(1, |&columns| columns.max(1));

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use crate::client::Listing;
 use crate::etag::Etag;
 use crate::names;
-use crate::settings::Settings;
+use crate::settings::HubSettings;
 
 pub struct Cache {
     folder: PathBuf,
@@ -32,7 +32,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(settings: &Settings, id: &str) -> Self {
+    pub fn new(settings: &HubSettings, id: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
         Self {
             folder: settings.cache.join(&name),

@@ -92,7 +92,7 @@ impl Client {
 
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.repository, names::url_segment(revision));
         let mut response =
-            self.follow(url, &Call { method: Method::GET, offset: 0, timeout: self.metadata_timeout })?;
+            self.follow(url, &HttpCall { method: Method::GET, offset: 0, timeout: self.metadata_timeout })?;
         let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec()?;
         let info: ModelInfo = serde_json::from_slice(&body).map_err(|cause| {
             let problem = format!("the answer is not a list of a model's files: {cause}");
@@ -106,7 +106,7 @@ impl Client {
     }
 
     pub fn metadata(&self, commit: &str, file: &str) -> Result<FileMetadata, Failure> {
-        let call = Call { method: Method::HEAD, offset: 0, timeout: self.metadata_timeout };
+        let call = HttpCall { method: Method::HEAD, offset: 0, timeout: self.metadata_timeout };
         let response = self.follow(self.file_url(commit, file), &call)?;
         let etag = header_text(&response, LINKED_ETAG).or(header_text(&response, "etag")).and_then(Etag::parse);
         let etag = etag.ok_or_else(|| Failure::Permanent("the server gives no usable ETag for it".into()))?;
@@ -116,7 +116,10 @@ impl Client {
 
     /// Asks for the file from `offset` on. The server may send all of it instead.
     pub fn content(&self, commit: &str, file: &str, offset: u64) -> Result<Response, Failure> {
-        self.follow(self.file_url(commit, file), &Call { method: Method::GET, offset, timeout: self.download_timeout })
+        self.follow(
+            self.file_url(commit, file),
+            &HttpCall { method: Method::GET, offset, timeout: self.download_timeout },
+        )
     }
 
     fn file_url(&self, commit: &str, file: &str) -> String {
@@ -130,7 +133,7 @@ impl Client {
     }
 
     /// Follows redirects itself, since each hop has its own proxy and its own right to the token.
-    fn follow(&self, mut url: String, call: &Call) -> Result<Response, Failure> {
+    fn follow(&self, mut url: String, call: &HttpCall) -> Result<Response, Failure> {
         let bad_url = || Failure::Permanent("the server redirects to something that is not a URL".into());
         for _ in 0..=MAX_REDIRECTS {
             let uri: Uri = url.parse().map_err(|_| bad_url())?;
@@ -154,7 +157,7 @@ impl Client {
         Err(Failure::Permanent(format!("the server redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn send(&self, uri: &Uri, is_endpoint: bool, call: &Call) -> Result<Response, Failure> {
+    fn send(&self, uri: &Uri, is_endpoint: bool, call: &HttpCall) -> Result<Response, Failure> {
         let mut request = Request::builder().method(&call.method).uri(uri);
         if is_endpoint && let Some(authorization) = &self.authorization {
             request = request.header(header::AUTHORIZATION, authorization);
@@ -178,7 +181,7 @@ impl Client {
 }
 
 /// What stays the same across a request's redirects.
-struct Call {
+struct HttpCall {
     method: Method,
     offset: u64,
     timeout: Duration,

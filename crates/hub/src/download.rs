@@ -15,14 +15,14 @@ use crate::retry::Retries;
 const MAX_TRANSFERS: usize = 2;
 const RANGE_NOT_SATISFIABLE: u16 = 416;
 
-pub struct Source<'a> {
+pub struct Download<'a> {
     pub client: &'a Client,
     pub commit: &'a str,
     pub file: &'a str,
     pub metadata: &'a FileMetadata,
 }
 
-impl Source<'_> {
+impl Download<'_> {
     /// Goes on from whatever `path` holds. After a failed connection, what has arrived stays there for the next run.
     pub fn save_as(&self, path: &Path, shows_progress: bool) -> Result<(), Failure> {
         let bar = Progress::start(shows_progress, self.file, ProgressUnit::Bytes);

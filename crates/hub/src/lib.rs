@@ -22,7 +22,7 @@ use cache::Cache;
 use client::{Client, FileMetadata, Listing};
 use failure::Failure;
 use retry::Retries;
-use settings::{Settings, Variables};
+use settings::{HubSettings, Variables};
 
 /// A cached file up to this size is hashed whenever it is used, which takes less time than a question to the Hub.
 const MAX_REHASHED_BYTES: u64 = 16 << 20;
@@ -49,7 +49,7 @@ impl Repository {
             return Err(Error::input(format!("{id:?} at revision {revision:?} cannot be a model on the Hub")));
         }
         let variables = Variables::of_process();
-        let settings = Settings::read(&variables)?;
+        let settings = HubSettings::read(&variables)?;
         let cache = Cache::new(&settings, id);
         let cached = cache.listing(revision);
         let client = if settings.is_offline { None } else { Some(Client::new(&variables, id)?) };
@@ -144,7 +144,7 @@ impl Repository {
         }
         let is_new = !fits(blob.path(), &metadata);
         if is_new {
-            let source = download::Source { client, commit: &self.commit, file, metadata: &metadata };
+            let source = download::Download { client, commit: &self.commit, file, metadata: &metadata };
             source.save_as(blob.partial_path(), self.shows_progress)?;
             blob.complete()?;
         }

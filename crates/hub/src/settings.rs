@@ -13,14 +13,14 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
 
 /// What is needed even offline.
-pub struct Settings {
+pub struct HubSettings {
     pub cache: PathBuf,
     pub is_offline: bool,
     pub allows_symlinks: bool,
     pub allows_progress_bars: bool,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn read(variables: &Variables) -> Result<Self> {
         let cache = match variables.first(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]) {
             Some(cache) => variables.expand(cache)?,
@@ -162,8 +162,8 @@ mod tests {
         pairs.iter().copied().collect()
     }
 
-    fn settings(pairs: &[(&str, &str)]) -> Settings {
-        Settings::read(&variables(pairs)).unwrap()
+    fn settings(pairs: &[(&str, &str)]) -> HubSettings {
+        HubSettings::read(&variables(pairs)).unwrap()
     }
 
     #[test]

@@ -7,7 +7,7 @@ use lockstep_interface::Arithmetic;
 use tch::{Kind, TchError, Tensor};
 
 use crate::Result;
-use crate::weights::Stored;
+use crate::weights::WeightBytes;
 
 /// A matrix with more elements, such as a vocabulary's, is widened and multiplied in bands, which bounds the copies.
 const BAND: i64 = 1 << 22;
@@ -24,8 +24,8 @@ pub fn take_onednn_failure() -> Option<String> {
 /// One product for the vectors of all `batches`, so that the matrix is read once. Each result is `[vectors, outputs]`.
 pub fn of_batches(
     batches: &[Tensor],
-    weight: &Stored,
-    bias: Option<&Stored>,
+    weight: &WeightBytes,
+    bias: Option<&WeightBytes>,
     layout: Layout,
     arithmetic: Arithmetic,
 ) -> Result<Vec<Tensor>> {

@@ -21,7 +21,7 @@ pub struct Weights {
 }
 
 /// A weight, or some of its rows.
-pub struct Stored {
+pub struct WeightBytes {
     /// `[rows, bytes of a row]`
     bytes: Tensor,
     kind: Kind,
@@ -72,15 +72,15 @@ impl Weights {
     }
 
     /// Nothing unless the node is a weight.
-    pub fn of(&self, node: &Node) -> Result<Option<Stored>> {
+    pub fn of(&self, node: &Node) -> Result<Option<WeightBytes>> {
         let Op::Weight { name, shape } = &node.op else { return Ok(None) };
         let (bytes, kind) = self.tensors.get(name).ok_or_else(|| format!("the weight {name} was not loaded"))?;
         let shape: Vec<_> = shape.iter().map(|&length| length as i64).collect();
-        Ok(Some(Stored { bytes: bytes.f_reshape([shape.first().copied().unwrap_or(1), -1])?, kind: *kind, shape }))
+        Ok(Some(WeightBytes { bytes: bytes.f_reshape([shape.first().copied().unwrap_or(1), -1])?, kind: *kind, shape }))
     }
 }
 
-impl Stored {
+impl WeightBytes {
     /// In runs of `rows` rows.
     pub fn bands(&self, rows: i64) -> Result<Vec<Self>> {
         Ok(self.bytes.f_split(rows, 0)?.into_iter().map(|bytes| self.part(bytes)).collect())

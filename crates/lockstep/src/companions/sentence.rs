@@ -33,7 +33,7 @@ struct ExpectedModule {
 
 /// One entry of `modules.json`.
 #[derive(Deserialize)]
-struct Entry {
+struct ModuleEntry {
     r#type: String,
     path: String,
 }
@@ -80,7 +80,7 @@ impl ExpectedModules {
             findings.problems.push(differs("do_lower_case", SENTENCE_CONFIG, "off", "on"));
         }
 
-        let entries: Vec<Entry> = read_json(&list)?;
+        let entries: Vec<ModuleEntry> = read_json(&list)?;
         let found: Vec<&str> = entries.iter().map(|entry| class_name(&entry.r#type)).collect();
         let expected: Vec<&str> = self.modules.iter().map(|module| class_name(&module.kind)).collect();
         if found != expected {

@@ -16,18 +16,18 @@ const VERSION: i64 = 1;
 const MAX_ROWS: usize = 10_000;
 
 /// A key that takes a list to cross with the others.
-struct Axis {
+struct MatrixAxis {
     plural: &'static str,
     /// The key that each item is a value of.
     singular: &'static str,
 }
 
-const AXES: [Axis; 5] = [
-    Axis { plural: "models", singular: "model" },
-    Axis { plural: "exports", singular: "export" },
-    Axis { plural: "tasks", singular: "task" },
-    Axis { plural: "opsets", singular: "opset" },
-    Axis { plural: "dtypes", singular: "dtype" },
+const AXES: [MatrixAxis; 5] = [
+    MatrixAxis { plural: "models", singular: "model" },
+    MatrixAxis { plural: "exports", singular: "export" },
+    MatrixAxis { plural: "tasks", singular: "task" },
+    MatrixAxis { plural: "opsets", singular: "opset" },
+    MatrixAxis { plural: "dtypes", singular: "dtype" },
 ];
 /// The last axis, whose items are tables of any keys.
 const OPTIONS: &str = "options";
@@ -110,7 +110,7 @@ fn cross(mut keys: Table, max_rows: usize) -> Result<Vec<Combination>> {
 /// Each list to cross, with its items as the keys that they set.
 fn take_axes(keys: &mut Table) -> Result<Vec<Vec<Table>>> {
     let mut axes = Vec::new();
-    for Axis { plural, singular } in AXES {
+    for MatrixAxis { plural, singular } in AXES {
         let Some(items) = take_list(keys, plural)? else { continue };
         if keys.contains_key(singular) {
             return Err(Error::input(format!("it has both {singular} and {plural}")));

@@ -49,7 +49,7 @@ pub struct Model {
     /// Home-made heads, whose outputs take the place of a task's.
     #[serde(rename = "head", deserialize_with = "heads_from_text")]
     pub heads: Vec<Head>,
-    /// How the names of trained tensors start that the export is meant to do without.
+    /// The modules, or single tensors, whose trained weights the export is meant to do without.
     pub leave_out: Vec<String>,
     /// From the conventional name of an input or output to the export's.
     #[serde(rename = "rename")]

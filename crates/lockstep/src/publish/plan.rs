@@ -32,7 +32,7 @@ pub struct Planner<'a> {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct PublishPlan {
     pub journal: Journal,
     /// What the destination's manifest becomes.
     pub manifest: Manifest,
@@ -86,10 +86,10 @@ struct Earlier {
 }
 
 impl Planner<'_> {
-    pub fn plan(&self) -> Result<Plan> {
+    pub fn plan(&self) -> Result<PublishPlan> {
         let staged = Listing::of(&self.staged)?;
         let earlier = self.earlier(&staged)?;
-        let mut plan = Plan::default();
+        let mut plan = PublishPlan::default();
         self.plan_folders(&staged, &earlier.manifest, &mut plan)?;
 
         let backup_folder = self.free_backup_folder()?;
@@ -188,7 +188,7 @@ impl Planner<'_> {
         Ok(size(&old) == size(&new) && self.digests.of(&old)? == self.digests.of(&new)?)
     }
 
-    fn keep(&self, name: String, differs: bool, earlier: &Manifest, plan: &mut Plan) -> Result<()> {
+    fn keep(&self, name: String, differs: bool, earlier: &Manifest, plan: &mut PublishPlan) -> Result<()> {
         if differs {
             plan.warnings.push(format!(
                 "{name} is the checkpoint's own file and stays as it is, though the export's would differ"
@@ -203,7 +203,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn plan_folders(&self, staged: &Listing, earlier: &Manifest, plan: &mut Plan) -> Result<()> {
+    fn plan_folders(&self, staged: &Listing, earlier: &Manifest, plan: &mut PublishPlan) -> Result<()> {
         for name in &staged.folders {
             let path = self.destination.join(name);
             let is_new = !disk::is_taken(&path)?;
@@ -230,7 +230,7 @@ impl Planner<'_> {
         Ok(name)
     }
 
-    fn plan_backup(&self, folder: String, plan: &mut Plan) {
+    fn plan_backup(&self, folder: String, plan: &mut PublishPlan) {
         let backed_up = plan.journal.displaced.iter().filter(|file| file.backup.is_some());
         let names: Vec<_> = backed_up.map(|file| file.name.as_str()).collect();
         if !names.is_empty() {
@@ -244,7 +244,7 @@ impl Planner<'_> {
     }
 
     /// Such as a quantized copy of the earlier export. Nothing loads it unasked, so it is not in the way.
-    fn note_other_graphs(&self, staged: &Listing, plan: &mut Plan) {
+    fn note_other_graphs(&self, staged: &Listing, plan: &mut PublishPlan) {
         for layout in LAYOUTS {
             for file in onnx_files(&self.destination.join(layout)) {
                 let name = format!("{layout}{file}");
@@ -258,7 +258,7 @@ impl Planner<'_> {
 
     /// Graphs leave first and arrive last, so that a consumer never finds one beside another export's files. The
     /// manifest does the opposite, so that it always describes the files that are there.
-    fn order(&self, plan: &mut Plan) -> Result<()> {
+    fn order(&self, plan: &mut PublishPlan) -> Result<()> {
         plan.journal.displaced.sort_by_key(|file| !file.name.ends_with(".onnx"));
         if let Some(found) = disk::entry_at(&self.destination.join(manifest::FILE))? {
             if found.is_dir() {
@@ -272,7 +272,7 @@ impl Planner<'_> {
     }
 
     /// Enters the new files' digests, which [`Self::plan`] leaves out so that an early look need not wait for them.
-    pub fn add_digests(&self, plan: &mut Plan) -> Result<()> {
+    pub fn add_digests(&self, plan: &mut PublishPlan) -> Result<()> {
         for file in plan.journal.added.iter_mut().filter(|file| file.name != manifest::FILE) {
             let digest = self.digests.of(&self.staged.join(&file.name))?;
             plan.manifest.files.insert(file.name.clone(), digest.clone());
@@ -282,7 +282,7 @@ impl Planner<'_> {
     }
 }
 
-impl Plan {
+impl PublishPlan {
     fn displace(&mut self, name: &str, backup: Option<String>) {
         self.journal.displaced.push(Displaced { name: name.into(), backup });
     }

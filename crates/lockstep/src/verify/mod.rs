@@ -23,7 +23,7 @@ pub(crate) use proof::{Proof, joined};
 pub use record::record;
 
 /// What exports are held to.
-enum Source {
+enum ReferenceSource {
     Checkpoint(Arc<Checkpoint>),
     Recording(Box<Recording>),
 }
@@ -41,8 +41,8 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
     // Made once, since samples may come from a pipe.
     let settings = options.settings(model.source.progress)?;
     let source = match Path::new(&model.source.name) {
-        recording if Recording::is_at(recording) => Source::Recording(Recording::read(recording)?.into()),
-        _ => Source::Checkpoint(opened::open(&model.source)?.into()),
+        recording if Recording::is_at(recording) => ReferenceSource::Recording(Recording::read(recording)?.into()),
+        _ => ReferenceSource::Checkpoint(opened::open(&model.source)?.into()),
     };
 
     let mut reports = Vec::new();
@@ -50,10 +50,10 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
         let name = describe(files, path);
         let mut report = Report::about(&model.source.name, name.as_ref());
         let checked = match &source {
-            Source::Checkpoint(checkpoint) => {
+            ReferenceSource::Checkpoint(checkpoint) => {
                 against_checkpoint(model, checkpoint, export, options, &settings, &mut report)
             }
-            Source::Recording(recording) => {
+            ReferenceSource::Recording(recording) => {
                 against_recording(model, recording, export, options, &settings, &mut report)
             }
         };

@@ -15,7 +15,7 @@ const NORMALIZE_EPSILON: f64 = 1e-12;
 
 /// One link of a chain, written `NAME[@KIND][@EPSILON]`.
 #[derive(Debug, PartialEq)]
-pub struct Step<'h> {
+pub struct HeadStep<'h> {
     /// A module of the checkpoint, or else a function.
     pub name: &'h str,
     norm: Option<NormKind>,
@@ -31,11 +31,11 @@ enum NormKind {
 }
 
 /// The steps of a chain, which has commas between them.
-pub fn steps(chain: &str) -> Result<Vec<Step<'_>>> {
-    chain.split(',').map(Step::parse).collect()
+pub fn steps(chain: &str) -> Result<Vec<HeadStep<'_>>> {
+    chain.split(',').map(HeadStep::parse).collect()
 }
 
-impl<'h> Step<'h> {
+impl<'h> HeadStep<'h> {
     fn parse(text: &'h str) -> Result<Self> {
         let mut parts = text.trim().split('@');
         let name = parts.next().unwrap_or_default().trim_end_matches(".weight").trim_end_matches('.');
@@ -73,7 +73,7 @@ pub fn output<'g>(trunk: &Scope<'g>, forward: &Forward<'g>, hidden: Tensor<'g>, 
     Ok(x)
 }
 
-fn apply<'g>(trunk: &Scope<'g>, step: &Step<'_>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+fn apply<'g>(trunk: &Scope<'g>, step: &HeadStep<'_>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     let name = step.name;
     // The module is beside the trunk, or beside one of the modules that wrap it.
     let stored = trunk.context.prefixes.wrappers().find_map(|wrapper| {
@@ -111,7 +111,7 @@ fn function<'g>(name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
     }
 }
 
-fn norm<'g>(owner: &Scope<'g>, step: &Step<'_>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+fn norm<'g>(owner: &Scope<'g>, step: &HeadStep<'_>, x: Tensor<'g>) -> Result<Tensor<'g>> {
     let (name, module) = (step.name, owner.at(step.name));
     let has_bias = module.has("bias") || module.has("beta");
     let kind = match step.norm {
@@ -146,7 +146,7 @@ mod tests {
     fn a_step_takes_a_kind_of_norm_and_an_epsilon_in_any_order() {
         let parsed = steps("head.0.weight, gelu,norm@1e-6@rms").unwrap();
         assert_eq!(parsed.iter().map(|step| step.name).collect::<Vec<_>>(), ["head.0", "gelu", "norm"]);
-        assert_eq!(parsed[2], Step { name: "norm", norm: Some(NormKind::Rms), epsilon: Some(1e-6) });
+        assert_eq!(parsed[2], HeadStep { name: "norm", norm: Some(NormKind::Rms), epsilon: Some(1e-6) });
         for bad in ["", "a,,b", "norm@group", "norm@-1", "norm@NaN", "@rms"] {
             assert!(steps(bad).is_err(), "{bad}");
         }

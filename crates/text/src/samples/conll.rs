@@ -14,7 +14,7 @@ const EXTENSIONS: [&str; 5] = ["conll", "conllu", "iob", "iob2", "bio"];
 /// How many lines with a word are looked at to tell the form.
 const PREVIEW_LINES: usize = 200;
 
-pub struct Layout {
+pub struct ConllLayout {
     /// The lines up to and with the header, if there is one.
     skipped_lines: usize,
     width: usize,
@@ -24,7 +24,7 @@ pub struct Layout {
     is_universal: bool,
 }
 
-impl Layout {
+impl ConllLayout {
     /// Nothing unless the file's name says that it is CoNLL, or each of its first lines is a word with an entity's tag.
     pub fn find(file: &SampleFile) -> Result<Option<Self>> {
         let extension = file.extension();
@@ -71,7 +71,7 @@ impl Layout {
     }
 }
 
-pub fn read(file: &SampleFile, layout: &Layout, sink: &mut Sink<'_>) -> Result<()> {
+pub fn read(file: &SampleFile, layout: &ConllLayout, sink: &mut Sink<'_>) -> Result<()> {
     let mut lines = Lines::open(file)?.skip_lines(layout.skipped_lines)?;
     let mut sentence = Sentence::default();
     while let Some(line) = lines.next_line()? {
@@ -95,7 +95,7 @@ struct Sentence {
 }
 
 impl Sentence {
-    fn push(&mut self, line: &Line, layout: &Layout) -> Result<()> {
+    fn push(&mut self, line: &Line, layout: &ConllLayout) -> Result<()> {
         let fields = fields(&line.text);
         if fields.len() != layout.width {
             return Err(Error::input(format!(

@@ -7,8 +7,8 @@ use lockstep_error::{Error, Result};
 use super::SampleFile;
 use super::columns::{self, Columns};
 use super::lines::{Lines, MAX_LINE_BYTES};
-use super::rows::{Quotes, Row, RowError, Rows};
-use super::table::Layout;
+use super::rows::{Quotes, RowError, Rows, TableRow};
+use super::table::TableLayout;
 
 const SEPARATORS: [char; 4] = ['\t', ',', ';', '|'];
 /// How far down a header is looked for.
@@ -19,7 +19,7 @@ const PREVIEW_ROWS: usize = 2 * MAX_TITLE_ROWS;
 const SENTENCE_WORDS: usize = 4;
 
 /// Nothing if the file is not a table, but has a text on each line.
-pub fn find_layout(file: &SampleFile) -> Result<Option<Layout>> {
+pub fn find_layout(file: &SampleFile) -> Result<Option<TableLayout>> {
     let has_table_extension = ["csv", "tsv", "tab"].contains(&file.extension().as_str());
     let is_declared_table = has_table_extension || file.chosen_columns().next().is_some();
 
@@ -50,7 +50,7 @@ pub fn find_layout(file: &SampleFile) -> Result<Option<Layout>> {
 /// A file's first rows that are not blank, as they are with one separator.
 struct Preview {
     separator: Option<char>,
-    rows: Vec<Row>,
+    rows: Vec<TableRow>,
 }
 
 impl Preview {
@@ -64,17 +64,18 @@ impl Preview {
     }
 
     /// The first row of the most common width. Nothing unless most rows have the separator.
-    fn typical_row(&self) -> Option<&Row> {
-        let split_rows: Vec<&Row> = self.rows.iter().filter(|row| row.fields.len() > 1).collect();
+    fn typical_row(&self) -> Option<&TableRow> {
+        let split_rows: Vec<&TableRow> = self.rows.iter().filter(|row| row.fields.len() > 1).collect();
         if 2 * split_rows.len() <= self.rows.len() {
             return None;
         }
-        let as_wide_as = |row: &Row| split_rows.iter().filter(|other| other.fields.len() == row.fields.len()).count();
+        let as_wide_as =
+            |row: &TableRow| split_rows.iter().filter(|other| other.fields.len() == row.fields.len()).count();
         split_rows.iter().copied().min_by_key(|row| Reverse(as_wide_as(row)))
     }
 }
 
-fn first_rows(file: &SampleFile, separator: Option<char>, quotes: Quotes) -> Result<Vec<Row>, RowError> {
+fn first_rows(file: &SampleFile, separator: Option<char>, quotes: Quotes) -> Result<Vec<TableRow>, RowError> {
     let mut reader = Rows { lines: Lines::open(file)?, separator, quotes };
     let (mut rows, mut bytes) = (Vec::new(), 0);
     while rows.len() < PREVIEW_ROWS && bytes < MAX_LINE_BYTES / 4 {
@@ -88,9 +89,9 @@ fn first_rows(file: &SampleFile, separator: Option<char>, quotes: Quotes) -> Res
 /// A row that has the names of the columns that are needed.
 struct Candidate<'a> {
     separator: Option<char>,
-    above: &'a [Row],
-    row: &'a Row,
-    below: &'a [Row],
+    above: &'a [TableRow],
+    row: &'a TableRow,
+    below: &'a [TableRow],
     columns: Columns,
     /// Whether it has two names that we know, or one that the user gave. A single known name, such as "question", may
     /// as well be a label, or a word between two commas.
@@ -137,7 +138,7 @@ impl<'a> Candidate<'a> {
         if self.separator.is_none() {
             return self.follows_blank_row();
         }
-        let has_same_width = |row: &Row| row.fields.len() == width;
+        let has_same_width = |row: &TableRow| row.fields.len() == width;
         !self.above.iter().any(has_same_width) && !self.below.is_empty() && self.below.iter().all(has_same_width)
     }
 
@@ -145,8 +146,8 @@ impl<'a> Candidate<'a> {
         self.above.last().is_some_and(|above| above.line + 1 < self.row.line)
     }
 
-    fn layout(&self) -> Result<Layout> {
-        let is_as_wide = |above: &&Row| above.filled() == self.row.filled() && above.filled() > 1;
+    fn layout(&self) -> Result<TableLayout> {
+        let is_as_wide = |above: &&TableRow| above.filled() == self.row.filled() && above.filled() > 1;
         if let Some(above) = self.above.iter().find(is_as_wide)
             && !self.follows_blank_row()
         {
@@ -156,7 +157,7 @@ impl<'a> Candidate<'a> {
             ))
             .with_hint("move the header to the top, or put a blank line between the titles and the header"));
         }
-        Ok(Layout {
+        Ok(TableLayout {
             separator: self.separator,
             header_line: Some(self.row.line),
             width: self.row.fields.len(),
@@ -166,8 +167,8 @@ impl<'a> Candidate<'a> {
 }
 
 /// A table without a header has one column, or needs its columns' numbers.
-fn without_header(file: &SampleFile, previews: &[Preview], is_declared_table: bool) -> Result<Option<Layout>> {
-    let tabular: Vec<(char, &Row)> =
+fn without_header(file: &SampleFile, previews: &[Preview], is_declared_table: bool) -> Result<Option<TableLayout>> {
+    let tabular: Vec<(char, &TableRow)> =
         previews.iter().filter_map(|preview| preview.separator.zip(preview.typical_row())).collect();
     // Texts often have commas, and hardly ever tabs.
     let (separator, row) = match tabular[..] {
@@ -182,22 +183,22 @@ fn without_header(file: &SampleFile, previews: &[Preview], is_declared_table: bo
     };
     let width = row.fields.len();
     let columns = Columns::by_number(file, width).map_err(|problem| missing_column(&problem, row))?;
-    Ok(Some(Layout { separator: Some(separator), header_line: None, width, columns }))
+    Ok(Some(TableLayout { separator: Some(separator), header_line: None, width, columns }))
 }
 
-fn one_column(file: &SampleFile, previews: &[Preview]) -> Result<Layout> {
+fn one_column(file: &SampleFile, previews: &[Preview]) -> Result<TableLayout> {
     let first_row = previews.last().and_then(|whole_lines| whole_lines.rows.first());
-    let has_only_labels = |row: &Row| row.fields.iter().all(|name| columns::is_label_heading(name));
+    let has_only_labels = |row: &TableRow| row.fields.iter().all(|name| columns::is_label_heading(name));
     let columns = match first_row {
         Some(row) if file.chosen_columns().next().is_some() || has_only_labels(row) => {
             Columns::by_number(file, 1).map_err(|problem| missing_column(&problem, row))?
         }
         _ => Columns::default(),
     };
-    Ok(Layout { separator: None, header_line: None, width: 1, columns })
+    Ok(TableLayout { separator: None, header_line: None, width: 1, columns })
 }
 
-fn missing_column(problem: &str, row: &Row) -> Error {
+fn missing_column(problem: &str, row: &TableRow) -> Error {
     let shown: String = format!("{:?}", row.fields).chars().take(300).collect();
     Error::input(format!("{problem} in a header; the first full row, on line {}, is {shown}", row.line))
         .with_hint("pass --text-column, and --pair-column or --label-column, as names or as numbers from 1")

@@ -105,7 +105,7 @@ impl SampleFile {
         if json::is_json(self, head) {
             return json::read(self, sink);
         }
-        if let Some(layout) = conll::Layout::find(self)? {
+        if let Some(layout) = conll::ConllLayout::find(self)? {
             return conll::read(self, &layout, sink);
         }
         if let Some(layout) = header::find_layout(self)? {

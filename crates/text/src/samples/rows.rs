@@ -15,7 +15,7 @@ pub enum Quotes {
     Literal,
 }
 
-pub struct Row {
+pub struct TableRow {
     /// The line that it starts on.
     pub line: usize,
     pub fields: Vec<String>,
@@ -23,7 +23,7 @@ pub struct Row {
     pub has_enclosed_field: bool,
 }
 
-impl Row {
+impl TableRow {
     /// How many fields have something in them.
     pub fn filled(&self) -> usize {
         self.fields.iter().filter(|field| !field.trim().is_empty()).count()
@@ -70,7 +70,7 @@ pub struct Rows<'a> {
 
 impl Rows<'_> {
     /// The next row that is not blank.
-    pub fn next_row(&mut self) -> Result<Option<Row>, RowError> {
+    pub fn next_row(&mut self) -> Result<Option<TableRow>, RowError> {
         while let Some(line) = self.lines.next_line()? {
             let row = self.row_from(line)?;
             if !row.is_blank() {
@@ -80,8 +80,8 @@ impl Rows<'_> {
         Ok(None)
     }
 
-    fn row_from(&mut self, line: Line) -> Result<Row, RowError> {
-        let mut row = Row { line: line.number, fields: Vec::new(), has_enclosed_field: false };
+    fn row_from(&mut self, line: Line) -> Result<TableRow, RowError> {
+        let mut row = TableRow { line: line.number, fields: Vec::new(), has_enclosed_field: false };
         let mut cursor = Cursor { row_bytes: line.text.len(), line, offset: 0 };
         loop {
             if self.quotes == Quotes::Enclose && cursor.rest().trim_start_matches(' ').starts_with('"') {

@@ -5,10 +5,10 @@ use serde_json::Value;
 
 use super::columns::Columns;
 use super::lines::Lines;
-use super::rows::{Quotes, Row, RowError, Rows};
+use super::rows::{Quotes, RowError, Rows, TableRow};
 use super::{SampleFile, Sink};
 
-pub struct Layout {
+pub struct TableLayout {
     /// None in a table of one column, where a comma can only be part of the text.
     pub separator: Option<char>,
     pub header_line: Option<usize>,
@@ -16,7 +16,7 @@ pub struct Layout {
     pub columns: Columns,
 }
 
-pub fn read(file: &SampleFile, layout: &Layout, sink: &mut Sink<'_>) -> Result<()> {
+pub fn read(file: &SampleFile, layout: &TableLayout, sink: &mut Sink<'_>) -> Result<()> {
     // Every writer of commas, semicolons or bars encloses fields in quotes. Of those who write tabs, only some do.
     let may_be_literal = matches!(layout.separator, Some('\t') | None);
     let stray_quote = if may_be_literal { find_stray_quote(file, layout)? } else { None };
@@ -45,7 +45,7 @@ pub fn read(file: &SampleFile, layout: &Layout, sink: &mut Sink<'_>) -> Result<(
 }
 
 /// The first line with a quote that cannot enclose its field. One such quote makes all the file's quotes literal.
-fn find_stray_quote(file: &SampleFile, layout: &Layout) -> Result<Option<usize>> {
+fn find_stray_quote(file: &SampleFile, layout: &TableLayout) -> Result<Option<usize>> {
     let mut rows = layout.rows(file, Quotes::Enclose)?;
     let (mut texts, mut has_quotes, mut ambiguous_line) = (0, false, None);
     loop {
@@ -85,7 +85,7 @@ fn mixed_quotes(enclosing_line: usize, stray_line: usize) -> Error {
     Error::input(problem).with_hint(QUOTES_HINT)
 }
 
-impl Layout {
+impl TableLayout {
     /// From the header on.
     fn rows<'a>(&self, file: &'a SampleFile, quotes: Quotes) -> Result<Rows<'a>> {
         let lines = Lines::open(file)?.skip_lines(self.header_line.map_or(0, |line| line - 1))?;
@@ -93,7 +93,7 @@ impl Layout {
     }
 
     /// Whether a row spans lines that would each be a whole row if quotes were literal.
-    fn may_be_several_rows(&self, row: &Row) -> bool {
+    fn may_be_several_rows(&self, row: &TableRow) -> bool {
         if !row.has_enclosed_field || self.width == 1 {
             return false;
         }
@@ -103,7 +103,7 @@ impl Layout {
     }
 
     /// Whether a row that was read with literal quotes shows that its writer meant them to enclose a field.
-    fn needs_enclosing_quotes(&self, row: &Row) -> bool {
+    fn needs_enclosing_quotes(&self, row: &TableRow) -> bool {
         let has_doubled_quotes = |field: &String| {
             let inside = field.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
             inside.is_some_and(|inside| inside.contains("\"\"") && !inside.replace("\"\"", "").contains('"'))
@@ -113,7 +113,7 @@ impl Layout {
     }
 
     /// A row may end before its label, and may have empty fields to spare.
-    fn check_width(&self, row: &Row) -> Result<()> {
+    fn check_width(&self, row: &TableRow) -> Result<()> {
         let used = row.fields.iter().rposition(|field| !field.trim().is_empty()).map_or(0, |last| last + 1);
         let lacks_text = row.fields.len() <= self.columns.last_text();
         if used > self.width || lacks_text {

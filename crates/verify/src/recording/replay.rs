@@ -94,7 +94,7 @@ impl Recording {
             Err(problem) => return Ok(Err(problem)),
         };
 
-        let mut sample = Sample::default();
+        let mut sample = KeptElements::default();
         let (width, row_length) =
             (shape.last().copied().unwrap_or(1), values.len() / shape.first().map_or(1, |&rows| rows.max(1)));
         let mut kept = output.kept.clone().peekable();
@@ -162,7 +162,7 @@ fn finite_values<'v>(
 
 /// The kept elements of an output with the export's, grouped by the vector that they are from.
 #[derive(Default)]
-struct Sample {
+struct KeptElements {
     indices: Vec<usize>,
     export: Vec<f32>,
     reference: Vec<f32>,
@@ -170,7 +170,7 @@ struct Sample {
     vectors: Vec<Vector>,
 }
 
-impl Sample {
+impl KeptElements {
     fn push(&mut self, index: usize, export: f32, reference: f32, exact: f64) {
         self.indices.push(index);
         self.export.push(export);

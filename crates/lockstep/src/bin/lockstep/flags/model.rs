@@ -55,8 +55,8 @@ pub struct ModelFlags {
     #[arg(long = "head", value_name = "NAME=STEPS:cls|pooler|mean|tokens")]
     #[arg(conflicts_with = "task", help_heading = SIGNATURE_HEADING)]
     heads: Vec<Head>,
-    /// Export without the trained tensors whose names start like this
-    #[arg(long, value_name = "PREFIX", help_heading = SIGNATURE_HEADING)]
+    /// Export without the trained weights of this module
+    #[arg(long, value_name = "MODULE", help_heading = SIGNATURE_HEADING)]
     leave_out: Vec<String>,
     /// The export's name for an input or output, after its conventional name
     #[arg(long = "rename", value_name = "OLD=NEW", value_parser = assignment, help_heading = SIGNATURE_HEADING)]
