@@ -85,6 +85,9 @@ def run_model(model: Any, feed: Settings) -> Outputs:
     if any(type(module).__name__.endswith("ForConditionalGeneration") for module in model.modules()):
         inputs["decoder_input_ids"] = torch.tensor(decoder_ids(feed))
     result = model.eval()(**inputs, return_dict=True)
+    # T5's encoder follows the config's `return_dict`, whatever the call asks for.
+    if isinstance(result, tuple):
+        result = {"last_hidden_state": result[0]}
     return at_real_tokens({name: result[name].numpy() for name in COMPARED if name in result}, feed)
 
 
