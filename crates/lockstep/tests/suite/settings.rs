@@ -105,6 +105,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("bert", json!({"pruned_heads": {"0": [1]}, "transformers_version": VERSION_4}), &["pruned_heads"]),
         ("mpnet", json!({"is_decoder": true, "transformers_version": VERSION_4}), &["is_decoder"]),
         ("bart", json!({"tie_encoder_decoder": true, "transformers_version": VERSION_4}), &["tie_encoder_decoder"]),
+        ("mt5", json!({"tie_encoder_decoder": true, "transformers_version": VERSION_4}), &["tie_encoder_decoder"]),
+        ("xlnet", json!({"hidden_size": 12}), &["d_head", "hidden_size = 12"]),
         ("xlnet", json!({"num_attention_heads": 2}), &["d_head", "num_attention_heads = 2"]),
         ("mistral", json!({"sliding_window": 0}), &["sliding_window"]),
         ("qwen2", json!({"layer_types": ["full_attention", "sliding_attention"]}), &["use_sliding_window"]),
@@ -183,6 +185,12 @@ fn an_untied_t5_without_a_head_is_tied_only_by_transformers_5() {
     assert!(graphs("models/t5", untied.clone()) == graphs("models/t5", json!({"scale_decoder_outputs": false})));
     untied["transformers_version"] = VERSION_4.into();
     assert_refused(&with_config("models/t5", &untied), &Request::default(), &["lm_head.weight is missing"]);
+}
+
+#[test]
+fn an_mt5_without_a_head_is_tied_by_default_in_transformers_5() {
+    let as_mt5 = |tied| graphs("models/t5", json!({"model_type": "mt5", "tie_word_embeddings": tied}));
+    assert!(as_mt5(json!(ABSENT)) == as_mt5(json!(true)));
 }
 
 #[test]
