@@ -82,6 +82,10 @@ class TokenizerSweep:
                 continue
             for value in self.sweep.sample(self.values_for(key), *self.path, key):
                 self.sweep.record([*self.path, key], {key: value}, self.trial({key: value}, [key]))
+            if key == "from_slow":
+                # Older releases did not save this key, and converting anew gives it another default.
+                change: Settings = {key: True, "add_prefix_space": ABSENT}
+                self.sweep.record([*self.path, key], change, self.trial(change, [key]))
         if self.sweep.wants(*self.path, "unread"):
             switches = ["do_lower_case", "strip_accents", "keep_accents", "remove_space", "add_prefix_space", "legacy"]
             switches += ["add_bos_token", "add_eos_token", "trim_offsets", "split_by_punct", "a_key_that_nothing_reads"]

@@ -198,6 +198,46 @@ fn an_unknown_text_gets_the_id_that_version_5s_class_gives_it() {
         set(&sandbox, "tokenizer_config.json", json!({"unk_token": "<s>"}));
         assert_eq!(ids(&sandbox, "🙂", "")[2], unknown_id, "{version}");
     }
+    // DeBERTa's looks it up too, and XLNet's does not.
+    for (family, token, expected) in [("deberta-v2", "[CLS]", [1, 4, 1, 2]), ("xlnet", "<s>", [8, 0, 4, 3])] {
+        let sandbox = saved_by("5.0.0", family);
+        set(&sandbox, "tokenizer_config.json", json!({"unk_token": token}));
+        assert_eq!(ids(&sandbox, "🙂", ""), json!(expected), "{family}");
+    }
+}
+
+#[test]
+fn version_5s_qwen2_keeps_the_spaces_around_a_special_token() {
+    let sandbox = saved_by("5.0.0", "qwen2");
+    let token = json!({"__type": "AddedToken", "content": "<new>", "lstrip": true, "rstrip": true, "special": true});
+    set(&sandbox, "tokenizer_config.json", json!({"pad_token": token}));
+    assert_eq!(ids(&sandbox, "a <new> b", ""), json!([65, 221, 290, 221, 66]));
+}
+
+#[test]
+fn from_slow_adds_a_space_by_default_only_without_a_tokenizer_json() {
+    for (family, spaced, unspaced) in [
+        ("llama", json!([1, 261, 284, 289, 288, 305]), json!([1, 286, 260, 284, 289, 288, 305])),
+        ("t5", json!([8, 49, 33, 1]), json!([6, 79, 49, 33, 1])),
+    ] {
+        for (settings, has_tokenizer_json, expected) in [
+            (json!({"from_slow": true}), true, &unspaced),
+            (json!({"from_slow": true}), false, &spaced),
+            (json!({"from_slow": true, "add_prefix_space": null}), true, &unspaced),
+            (json!({"from_slow": true, "add_prefix_space": true}), true, &spaced),
+        ] {
+            let sandbox = saved_by("4.57.0", family);
+            set(&sandbox, "tokenizer_config.json", settings.clone());
+            if !has_tokenizer_json {
+                std::fs::remove_file(sandbox.path("model/tokenizer.json")).unwrap();
+            }
+            let case = format!("{family} with {settings}, and a tokenizer.json: {has_tokenizer_json}");
+            assert_eq!(&ids(&sandbox, "the dog", ""), expected, "{case}");
+            assert_eq!(&exported_ids(&sandbox, "the dog"), expected, "{case}");
+            let from_folder = sandbox.run(0, "tokenize out --text the~dog").stdout;
+            assert_eq!(&lines(&from_folder)[0]["input_ids"], expected, "{case}");
+        }
+    }
 }
 
 #[test]

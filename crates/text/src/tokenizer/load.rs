@@ -140,6 +140,7 @@ impl TokenizerSource<'_> {
         let vocabulary = VocabularyFile::find(self.files, config.class);
         let mut tokenizer = match (file_path, vocabulary) {
             (_, Some(vocabulary)) if file_path.is_none() || prefers_vocabulary(&config) => {
+                state_prefix_space(&mut config, file_path.is_some());
                 let mut inner = vocabulary.build(self.files, &mut config)?;
                 sentence.add_lowercasing(&mut inner)?;
                 Tokenizer { differs_from_file: true, ..Tokenizer::new(inner, config)? }
@@ -244,6 +245,14 @@ fn prefers_vocabulary(config: &TokenizerConfig) -> bool {
     let is_converted_for_it = matches!(config.class, Class::Llama | Class::T5) && states_prefix_space;
     let has_converter = config.class != Class::Generic;
     config.version == Version::Four && has_converter && (config.flag("from_slow", false) || is_converted_for_it)
+}
+
+/// With `from_slow`, version 4's Llama and T5 add a space by default only where there is no `tokenizer.json`. An export
+/// always has one, so its config must state what the model's left open.
+fn state_prefix_space(config: &mut TokenizerConfig, has_tokenizer_json: bool) {
+    if matches!(config.class, Class::Llama | Class::T5) && prefers_vocabulary(config) {
+        config.set_if_absent("add_prefix_space", !has_tokenizer_json);
+    }
 }
 
 /// transformers takes its defaults from a file's own truncation and padding. The export's file has neither.
