@@ -54,7 +54,8 @@ impl<'a> Chain<'a> {
             let is_cross_attention = matches!(meaning, Some(Meaning::Present { kind: CacheKind::CrossAttention, .. }));
             meaning.is_some() && !(is_cross_attention && call.stage == Stage::NextStep)
         });
-        for port in &ports.outputs {
+        let has_cache = self.interface.has_cache();
+        for port in ports.outputs.iter().filter(|_| has_cache) {
             if let (Meaning::Present { feeds, .. }, Some(array)) = (&port.meaning, outputs.get(&port.name)) {
                 self.carried.insert(feeds.clone(), array.clone());
             }
@@ -75,7 +76,7 @@ impl<'a> Chain<'a> {
         self.next = match call.stage {
             Stage::Whole => Stage::Whole,
             Stage::Encoder => Stage::FirstStep,
-            Stage::FirstStep if !self.interface.has_cache() => Stage::FirstStep,
+            Stage::FirstStep if !has_cache => Stage::FirstStep,
             Stage::FirstStep | Stage::NextStep => Stage::NextStep,
         };
         Ok(outputs)

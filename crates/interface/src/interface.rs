@@ -92,7 +92,15 @@ impl Interface {
 
     /// Whether it is fed its own keys and values from earlier calls.
     pub fn has_cache(&self) -> bool {
-        self.stages.values().flat_map(|ports| &ports.inputs).any(|port| matches!(port.meaning, Meaning::Past(_)))
+        let mut inputs = self.stages.values().flat_map(|ports| &ports.inputs);
+        inputs.any(|port| matches!(port.meaning, Meaning::Past(_)) && port.required)
+    }
+
+    /// For a graph that only starts a cache: it gives keys and values, and every call begins with none.
+    pub fn leave_cache_empty(&mut self) {
+        for port in self.stages.values_mut().flat_map(|ports| &mut ports.inputs) {
+            port.required &= !matches!(port.meaning, Meaning::Past(_));
+        }
     }
 
     /// Makes an encoder-decoder's decoder take all of its tokens in every call.

@@ -7,11 +7,12 @@ use lockstep_error::{Error, Result};
 use lockstep_models::Request;
 use lockstep_onnx::Value;
 use lockstep_session::Export;
+use lockstep_verify::Precisions;
 use lockstep_verify::report::Report;
 
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
-use crate::publish::{self, Scratch, Sealing, Staging};
+use crate::publish::{self, Preview, Scratch, Sealing, Staging};
 use crate::verify::{Proof, joined};
 use crate::{CheckOptions, ExportOptions, Layout, Model, Task, companions};
 
@@ -45,10 +46,11 @@ pub fn convert(
     let opened = open(model)?;
     let job = Job::start(model, &opened, options, check)?;
     let description = &opened.checkpoint.description;
-    let staging = Staging::new(out, description.files.values().chain([&description.config_path]), options.force)?;
+    let source_files = description.files.values().chain([&description.config_path]);
+    let staging = Staging::new(out, model.source.name.as_ref(), source_files, options.force)?;
     thread::scope(|scope| {
         let sealing = Sealing::start(scope, &staging);
-        let before_check = || staging.check_way_is_clear().map(|()| sealing.all_written());
+        let before_check = || staging.look_ahead().inspect(|_| sealing.all_written());
         let mut conversion = job.run(&staging.folder(), out, before_check)?;
         if conversion.report.as_ref().is_none_or(|report| report.passed) {
             let published = staging.publish(sealing.finish()?)?;
@@ -64,7 +66,7 @@ pub(crate) fn try_out(model: &Model, name: &str, options: &ExportOptions, check:
     let scratch = Scratch::temporary()?;
     let opened = open(model)?;
     let job = Job::start(model, &opened, options, Some(check))?;
-    let conversion = job.run(scratch.path(), Path::new(name), || Ok(()))?;
+    let conversion = job.run(scratch.path(), Path::new(name), || Ok(None))?;
     let mut report = conversion.report.ok_or_else(|| Error::environment("the check gave no report"))?;
     report.notes.extend(conversion.warnings);
     Ok(report)
@@ -101,7 +103,12 @@ impl<'a> Job<'a> {
         let mut proof = None;
         if let Some(check) = check {
             check.refuse_options_for_existing_exports(options.dtype)?;
-            proof = Some(Proof::start(opened, check, check.settings(opened.source.progress)?, options.dtype)?);
+            proof = Some(Proof::start(
+                opened,
+                check,
+                check.settings(opened.source.progress)?,
+                Precisions::all(options.dtype),
+            )?);
         }
         Ok(Self { opened, metadata, layout: options.layout, input_ids, proof })
     }
@@ -109,7 +116,12 @@ impl<'a> Job<'a> {
     /// Writes the export into `folder`, and checks it there under the name `shown_as`.
     ///
     /// The graphs are written on a thread of their own, while this one loads the tokenizer and starts the cases.
-    fn run(self, folder: &Path, shown_as: &Path, before_check: impl FnOnce() -> Result<()>) -> Result<Conversion> {
+    fn run(
+        self,
+        folder: &Path,
+        shown_as: &Path,
+        before_check: impl FnOnce() -> Result<Option<Preview>>,
+    ) -> Result<Conversion> {
         let Self { opened, metadata, layout, input_ids, proof } = self;
         let graph_folder = match layout {
             Layout::Flat => folder.to_owned(),
@@ -133,10 +145,17 @@ impl<'a> Job<'a> {
             let report = conversion.report.insert(Report::about(&opened.source.name, shown_as));
             proof.run(input_ids.as_ref(), tokenizer.as_ref(), report, || {
                 joined(graphs)?;
-                before_check()?;
+                let preview = before_check()?;
                 tracing::info!("checking the export");
                 let mut export = Export::open(&graph_folder)?;
                 export.match_names(&metadata.options.renames)?;
+                if let Some(Preview { folder, staying }) = preview {
+                    export.folder = folder;
+                    let (names, out) = (staying.join(", "), shown_as.display());
+                    conversion
+                        .warnings
+                        .push(format!("these files stay in {out}, and are checked with the export: {names}"));
+                }
                 Ok(export)
             })?;
             opened::discard(tokenizer);

@@ -18,8 +18,44 @@ pub fn stored_request(export: &Export, mut stored: Request, given: Request, chec
     }
     if given.task.is_some() || !given.heads.is_empty() {
         (stored.task, stored.heads) = (given.task, given.heads);
+    } else if stored.task == Some(Task::FeatureExtraction)
+        && stored.heads.is_empty()
+        && adds_pooling(export, checkpoint)
+    {
+        // Our metadata outlives the edit by which people pool inside the graph.
+        stored.task = Some(Task::SentenceEmbedding);
     }
-    stored
+    with_given_extras(stored, export, checkpoint)
+}
+
+/// Whether the export has a vector for each text, other than the pooler's, and the model says how to make one.
+fn adds_pooling(export: &Export, checkpoint: &Checkpoint) -> bool {
+    let part = export.first();
+    let has_unnamed_vector = part
+        .outputs
+        .iter()
+        .zip(&part.signature.outputs)
+        .any(|(known, value)| known.is_none() && value.axes.as_ref().is_none_or(|axes| axes.len() == 2));
+    let is_sentence_model = !checkpoint.description.modules.is_empty();
+    part.output(names::SENTENCE_EMBEDDING).is_some() || (has_unnamed_vector && is_sentence_model)
+}
+
+/// Asks also for the pooler's and the layers' outputs, as far as the export has them and the checkpoint can give them.
+fn with_given_extras(mut request: Request, export: &Export, checkpoint: &Checkpoint) -> Request {
+    let signature = export.interface();
+    let gives = |is_wanted: fn(&lockstep_interface::Port) -> bool| signature.outputs().any(is_wanted);
+    let extras = [
+        (Extra::PoolerOutput, gives(|port| port.name == names::POOLER_OUTPUT)),
+        (Extra::HiddenStates, gives(|port| port.meaning == Meaning::LayerHidden)),
+        (Extra::Attentions, gives(|port| port.meaning == Meaning::LayerAttention)),
+    ];
+    for (extra, is_given) in extras {
+        let with_extra = Request { outputs: [&request.outputs[..], &[extra]].concat(), ..request.clone() };
+        if is_given && !request.outputs.contains(&extra) && complete_interface(checkpoint, &with_extra).is_some() {
+            request = with_extra;
+        }
+    }
+    request
 }
 
 /// What another tool's export seems to have been made with.
@@ -38,24 +74,13 @@ pub fn infer_request(
         }
     }
     // optimum's name for a task leaves it open whether there is a cache.
-    if request.task == Some(Task::TextGeneration) && export.has_cache() {
+    if request.task == Some(Task::TextGeneration) && (export.has_cache() || export.only_starts_cache()) {
         request.task = Some(Task::TextGenerationWithPast);
     }
 
-    let signature = export.interface();
-    let gives = |is_wanted: fn(&lockstep_interface::Port) -> bool| signature.outputs().any(is_wanted);
-    let extras = [
-        (Extra::PoolerOutput, gives(|port| port.name == names::POOLER_OUTPUT)),
-        (Extra::HiddenStates, gives(|port| port.meaning == Meaning::LayerHidden)),
-        (Extra::Attentions, gives(|port| port.meaning == Meaning::LayerAttention)),
-    ];
-    for (extra, is_given) in extras {
-        let with_extra = Request { outputs: [&request.outputs[..], &[extra]].concat(), ..request.clone() };
-        if is_given && complete_interface(checkpoint, &with_extra).is_some() {
-            request = with_extra;
-        }
-    }
+    request = with_given_extras(request, export, checkpoint);
 
+    let signature = export.interface();
     let usual = complete_interface(checkpoint, &request);
     for port in usual.iter().flat_map(Interface::inputs) {
         if !port.required && !signature.takes(&port.meaning) {
@@ -72,7 +97,9 @@ fn infer_task(export: &Export, request: &Request, checkpoint: &Checkpoint) -> Re
     let own = survey(checkpoint, request).ok().map(|found| found.interface.task);
     match export.evident_task() {
         // A sentence model's export may have its tokens under their name, and the pooled vector under another.
-        Some(Task::FeatureExtraction) if own == Some(Task::SentenceEmbedding) => {}
+        Some(Task::FeatureExtraction) if own == Some(Task::SentenceEmbedding) && adds_pooling(export, checkpoint) => {
+            return Ok(own);
+        }
         Some(task) => return Ok(Some(task)),
         None => {}
     }

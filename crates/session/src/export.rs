@@ -13,10 +13,14 @@ use crate::{Part, Runtime, layout, onnx_files};
 
 /// The subfolder in which transformers.js and sentence-transformers look for ONNX files.
 const SUBFOLDER: &str = "onnx";
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
 
 pub struct Export {
     /// Where its config and tokenizer are.
     pub folder: PathBuf,
+    /// Where there are more of those, if both `onnx/` and the folder around it have some.
+    second_folder: Option<PathBuf>,
     /// One; or an encoder and a decoder; or an encoder, a first step and the next steps.
     pub parts: Vec<Part>,
 }
@@ -27,7 +31,7 @@ impl Export {
         let exports = Self::list(path)?;
         let is_default = |files: &&Vec<PathBuf>| layout::is_default(&file_names(files));
         match (exports.iter().find(is_default), &exports[..]) {
-            (Some(files), _) | (None, [files]) => Self::read(files),
+            (Some(files), _) | (None, [files]) => Self::read(path, files),
             (None, _) => {
                 let names = file_names(&exports.concat()).join(", ");
                 Err(Error::input(format!("it is not clear which of {names} to run"))
@@ -63,12 +67,27 @@ impl Export {
         Ok(vec![vec![path.to_owned()]])
     }
 
-    /// One of those that [`Self::list`] gives.
-    pub fn read(files: &[PathBuf]) -> Result<Self> {
+    /// One of those that [`Self::list`] gives for `path`.
+    pub fn read(path: &Path, files: &[PathBuf]) -> Result<Self> {
         let home = folder_of(files.first().ok_or_else(|| Error::input("an export needs an ONNX file"))?);
         let parts = files.iter().map(|file| Part::read(file)).collect::<Result<_>>()?;
-        let is_subfolder = home.ends_with(SUBFOLDER) && !home.join("config.json").is_file();
-        Ok(Self { folder: if is_subfolder { folder_of(home) } else { home }.to_owned(), parts })
+        let absolute = std::path::absolute(home).map_err(|cause| Error::reading(home, cause))?;
+        let (folder, second_folder) = if !absolute.ends_with(SUBFOLDER) {
+            (home, None)
+        } else if home.join(CONFIG).is_file() {
+            // A whole export may be called `onnx`. The folder around it counts only if the user named that.
+            (home, Some(path).filter(|path| path.is_dir() && *path != home))
+        } else {
+            (folder_of(&absolute), Some(home))
+        };
+        let describes_model = |folder: &&Path| [CONFIG, TOKENIZER].iter().any(|name| folder.join(name).is_file());
+        let second_folder = second_folder.filter(describes_model).map(Path::to_owned);
+        Ok(Self { folder: folder.to_owned(), second_folder, parts })
+    }
+
+    /// Every folder from which a consumer may take its config and tokenizer.
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        [&self.folder].into_iter().chain(&self.second_folder).map(PathBuf::as_path)
     }
 
     /// The part that takes a text.
@@ -94,6 +113,11 @@ impl Export {
 
     pub fn has_cache(&self) -> bool {
         self.part(Stage::NextStep).inputs.iter().flatten().any(|name| name.starts_with(names::PAST))
+    }
+
+    /// Whether it gives a decoder's keys and values and takes none, as `decoder_model.onnx` does for the file beside it.
+    pub fn only_starts_cache(&self) -> bool {
+        !self.has_cache() && self.first().output(&format!("{}0.key", names::PRESENT)).is_some()
     }
 
     /// The smallest type that any part's products compute in.

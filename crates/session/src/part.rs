@@ -41,13 +41,17 @@ impl Part {
         self.model.producer_name == "lockstep"
     }
 
-    /// Bytes of the file and of its external data.
-    pub fn size(&self) -> u64 {
+    /// The file, and those with its external data.
+    pub fn files(&self) -> BTreeSet<PathBuf> {
         let entries =
             self.model.graph.iter().flat_map(|graph| graph.tensors()).flat_map(|tensor| &tensor.external_data);
         let data = entries.filter(|entry| entry.key == "location").map(|entry| self.path.with_file_name(&entry.value));
-        let files: BTreeSet<_> = data.chain([self.path.clone()]).collect();
-        files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
+        data.chain([self.path.clone()]).collect()
+    }
+
+    /// Bytes of all [`Self::files`].
+    pub fn size(&self) -> u64 {
+        self.files().iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
     }
 
     /// `renames` lead from conventional names to this file's.

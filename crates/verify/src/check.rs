@@ -106,7 +106,7 @@ impl<'a> LiveCheck<'a> {
         let plain = self.run_case(case, Arithmetic::Single)?;
         let outcomes = self.measure_steps(findings, case, &plain, actual, None)?;
         let is_beyond_tolerance = |outcome: &Outcome<'_>| {
-            matches!(findings.rule(outcome.port), Rule::Elementwise(_))
+            matches!(findings.rule(outcome.stage, outcome.port), Rule::Elementwise(_))
                 && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
         };
         if !outcomes.iter().any(is_beyond_tolerance) || !self.reference.abilities().f64 {
@@ -154,7 +154,8 @@ impl<'a> LiveCheck<'a> {
                     expected_shape: expected.output(&port.name)?.shape(),
                     exact: exact.and_then(|steps| steps.get(step)).map(|step| step.doubles(&port.name)).transpose()?,
                 };
-                let (tolerance, rule) = (self.plan.settings.tolerance_of(&port.name), findings.rule(port));
+                let (tolerance, rule) =
+                    (self.plan.settings.tolerance_of(&port.name), findings.rule(expected.call.stage, port));
                 let mut measured = sides.measure(port, &expected.call.inputs, tolerance, &rule)?;
                 if let Ok(found) = &mut measured {
                     found.is_batch_of_samples = case.is_batch_of_samples;

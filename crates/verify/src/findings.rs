@@ -41,7 +41,8 @@ pub struct Findings<'a> {
 /// One output, over all cases. A decoder's stages share their outputs, while an encoder's may only have the same names.
 struct Totals<'a> {
     port: &'a Port,
-    is_encoders: bool,
+    /// The first in which it was seen.
+    stage: Stage,
     baseline: Baseline,
     differences: Differences,
     worst: Option<WorstElement>,
@@ -62,13 +63,13 @@ impl<'a> Findings<'a> {
         if let Some(pattern) = settings.unmatched_pattern(interface) {
             return Err(Error::input(format!("there is a tolerance for {pattern:?}, which names no output")));
         }
-        report.start(interface.task, subject.runtime, subject.precision);
+        report.start(interface.task, subject.runtime, subject.precisions.whole);
         report.skipped.clone_from(&settings.skip);
-        if let Some(budget) = Budget::of(subject.precision) {
+        if let Some(budget) = Budget::of(subject.precisions.whole) {
             report.notes.push(format!(
                 "{} cannot meet fp32 tolerances, so unless you give some, each output needs a cosine of {} ({} for a \
                  layer's) and a norm within {}% in every case, and {}% of clear decisions must agree",
-                subject.precision,
+                subject.precisions.whole,
                 budget.cosine,
                 budget.layer_cosine,
                 100.0 * budget.norm,
@@ -99,8 +100,8 @@ impl<'a> Findings<'a> {
         self.subject
     }
 
-    pub fn rule(&self, port: &Port) -> Rule {
-        Rule::for_port(port, self.settings, self.subject.precision)
+    pub fn rule(&self, stage: Stage, port: &Port) -> Rule {
+        Rule::for_port(port, self.settings, self.subject.precisions.of(stage))
     }
 
     /// The export's side of a case. If the graph fails on it, that is noted and there are no steps.
@@ -131,7 +132,7 @@ impl<'a> Findings<'a> {
         let Ok(found) = &outcome.measured else { return Verdict::Fails };
         let totals = self.totals.iter().find(|totals| totals.is_of(outcome));
         let baseline = totals.map(|totals| totals.baseline).unwrap_or_default();
-        judge::judge(outcome.port, &self.rule(outcome.port), found, baseline)
+        judge::judge(outcome.port, &self.rule(outcome.stage, outcome.port), found, baseline)
     }
 
     pub fn all_pass(&self, outcomes: &[Outcome<'_>]) -> bool {
@@ -143,7 +144,7 @@ impl<'a> Findings<'a> {
         for outcome in outcomes {
             let verdict = self.verdict(&outcome);
             if let Ok(found) = &outcome.measured {
-                let is_lossy = matches!(self.rule(outcome.port), Rule::Lossy(_));
+                let is_lossy = matches!(self.rule(outcome.stage, outcome.port), Rule::Lossy(_));
                 self.totals_mut(&outcome).add(&case.name, found, verdict, is_lossy);
                 if let Some(line) = self.report.cases.last_mut() {
                     line.max_abs = line.max_abs.max(found.differences.max_abs.into());
@@ -173,7 +174,7 @@ impl<'a> Findings<'a> {
     fn totals_mut(&mut self, outcome: &Outcome<'a>) -> &mut Totals<'a> {
         let known = self.totals.iter().position(|totals| totals.is_of(outcome));
         let place = known.unwrap_or_else(|| {
-            self.totals.push(Totals::new(outcome.port, outcome.stage == Stage::Encoder));
+            self.totals.push(Totals::new(outcome.port, outcome.stage));
             self.totals.len() - 1
         });
         &mut self.totals[place]
@@ -212,10 +213,10 @@ impl<'a> Findings<'a> {
     }
 
     fn looser_rules(&self) -> Vec<String> {
-        let rules: Vec<_> = self.totals.iter().map(|totals| self.rule(totals.port)).collect();
+        let rules: Vec<_> = self.totals.iter().map(|totals| self.rule(totals.stage, totals.port)).collect();
         let mut looser = Vec::new();
         if rules.iter().any(|rule| matches!(rule, Rule::Lossy(_))) {
-            looser.push(format!("the {} rule", self.subject.precision));
+            looser.push(format!("the {} rule", self.subject.precisions.whole));
         }
         if rules.iter().any(|rule| matches!(rule, Rule::Elementwise(tolerance) if tolerance.is_looser_than_default())) {
             looser.push("your looser tolerances".into());
@@ -228,9 +229,13 @@ impl<'a> Findings<'a> {
 
     fn output_report(&self, totals: &Totals<'_>) -> OutputReport {
         let (Totals { port, differences, .. }, tolerance) = (totals, self.settings.tolerance_of(&totals.port.name));
-        let shares_name = self.totals.iter().any(|other| !other.is_encoders && other.port.name == port.name);
+        let shares_name = self.totals.iter().any(|other| !other.is_encoders() && other.port.name == port.name);
         OutputReport {
-            name: if totals.is_encoders && shares_name { format!("encoder.{}", port.name) } else { port.name.clone() },
+            name: if totals.is_encoders() && shares_name {
+                format!("encoder.{}", port.name)
+            } else {
+                port.name.clone()
+            },
             group: port.meaning.layer_group(),
             passed: !totals.has_failed && differences.compared > 0,
             compared: differences.compared,
@@ -251,10 +256,10 @@ impl<'a> Findings<'a> {
 }
 
 impl<'a> Totals<'a> {
-    fn new(port: &'a Port, is_encoders: bool) -> Self {
+    fn new(port: &'a Port, stage: Stage) -> Self {
         Self {
             port,
-            is_encoders,
+            stage,
             baseline: Baseline::default(),
             differences: Differences::default(),
             worst: None,
@@ -266,8 +271,12 @@ impl<'a> Totals<'a> {
         }
     }
 
+    fn is_encoders(&self) -> bool {
+        self.stage == Stage::Encoder
+    }
+
     fn is_of(&self, outcome: &Outcome<'_>) -> bool {
-        self.port.name == outcome.port.name && self.is_encoders == (outcome.stage == Stage::Encoder)
+        self.port.name == outcome.port.name && self.is_encoders() == (outcome.stage == Stage::Encoder)
     }
 
     fn add(&mut self, case: &str, found: &Measurement, verdict: Verdict, is_lossy: bool) {

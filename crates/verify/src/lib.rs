@@ -21,5 +21,5 @@ pub use cases::{Case, CaseKind, Plan};
 pub use check::{LiveCheck, Prepared};
 pub use recording::{Pinned, Recording};
 pub use settings::{Samples, Settings, Tolerance};
-pub use subject::Subject;
+pub use subject::{Precisions, Subject};
 pub use tables::check_tables;

@@ -40,7 +40,7 @@ pub fn check<'a>(
     stream.flush()?;
 
     let (scores, done) = (stream.scorer.finish(), stream.done);
-    let precision = findings.subject().precision;
+    let precision = findings.subject().precisions.whole;
     let report = &mut *findings.report;
     report.samples = done;
     for (name, share) in &scores.agreement {

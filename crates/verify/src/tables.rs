@@ -44,9 +44,10 @@ pub fn check_tables(
 }
 
 pub fn check(tables: &[impl Expected], subject: Subject<'_>, settings: &Settings, report: &mut Report) -> Result<()> {
-    let rule = Rule::of(settings.loosest_tolerance(), subject.precision);
     for part in &subject.export.parts {
         let is_in_part = |stage: &Stage| subject.export.part(*stage).path == part.path;
+        let precision = if is_in_part(&Stage::Encoder) { subject.precisions.encoder } else { subject.precisions.whole };
+        let rule = Rule::of(settings.loosest_tolerance(), precision);
         let expected: Vec<_> = tables.iter().filter(|table| table.stages().iter().any(is_in_part)).collect();
         check_part(part, &expected, &rule, report)?;
     }

@@ -16,7 +16,8 @@ use crate::opened::Opened;
 /// What consumers read of any model's config. Each is compared where both configs state it.
 const LIMIT_KEYS: [&str; 3] = ["max_position_embeddings", "n_positions", "pad_token_id"];
 /// What they read of a model that generates, to start, to stop and to lay out the cache.
-const DECODER_KEYS: [&str; 18] = [
+const DECODER_KEYS: [&str; 19] = [
+    "model_type",
     "bos_token_id",
     "eos_token_id",
     "decoder_start_token_id",
@@ -53,7 +54,9 @@ const GENERATION_DEFAULTS: &str = r#"{
 pub struct ExpectedConfig {
     /// The model's values of the keys above.
     stated: Json,
-    /// Whether the model's own config has `id2label`.
+    /// Those of them that the model's own config states, and that a consumer would otherwise work out wrongly.
+    indispensable: Vec<String>,
+    /// Whether consumers get the labels from the model's own config.
     names_labels: bool,
     /// The model's `label2id`, if it is out of step with its labels, as it often is.
     stale_label2id: Option<Value>,
@@ -81,7 +84,8 @@ impl ExpectedConfig {
         }
         Ok(Self {
             stated,
-            names_labels: labels::from_config(&description.config).is_some(),
+            indispensable: if interface.task.generates() { unusual_sizes(&description.config) } else { Vec::new() },
+            names_labels: labels_for_consumers(&description.config) == *labels,
             stale_label2id: label2id.filter(|label2id| !labels.is_empty() && !inverts(label2id, labels)).cloned(),
             activation: activation(&config, labels.len()),
             generation_file,
@@ -96,6 +100,9 @@ impl ExpectedConfig {
             ["model_type", "architectures", "id2label", "vocab_size"].iter().any(|key| config.contains_key(*key));
         if is_a_models {
             self.compare_labels(&config, interface, findings);
+            for key in self.indispensable.iter().filter(|key| setting(&config, key).is_null()) {
+                findings.problems.push(differs(key, CONFIG, "missing", setting(&self.stated, key)));
+            }
         } else {
             config.clear();
         }
@@ -116,7 +123,7 @@ impl ExpectedConfig {
         if labels.is_empty() {
             return;
         }
-        if labels::from_config(config).is_some() {
+        if !setting(config, "id2label").is_null() {
             compare_stated_labels(config, interface, findings);
         } else if self.names_labels && labels_for_consumers(config) != *labels {
             findings.problems.push(differs("id2label", CONFIG, "missing", format!("{labels:?}")));
@@ -173,6 +180,15 @@ impl ExpectedConfig {
     }
 }
 
+/// The keys for the cache's sizes that do not follow from the number of heads and the model's width.
+fn unusual_sizes(config: &Json) -> Vec<String> {
+    let size = |key: &str| setting(config, key).as_u64();
+    let heads = size("num_attention_heads");
+    let usual_head_dim = size("hidden_size").zip(heads).and_then(|(width, heads)| width.checked_div(heads));
+    let usual = [("num_key_value_heads", heads), ("head_dim", usual_head_dim)].into_iter();
+    usual.filter(|(key, usual)| size(key).is_some() && size(key) != *usual).map(|(key, _)| key.into()).collect()
+}
+
 /// Compares `id2label`, if the config has it.
 pub fn compare_stated_labels(config: &Json, interface: &Interface, findings: &mut Findings) {
     let expected = &interface.facts.labels;
@@ -184,9 +200,11 @@ pub fn compare_stated_labels(config: &Json, interface: &Interface, findings: &mu
     }
 }
 
-/// A config that names no labels has two, as far as most consumers know.
+/// Consumers take no names from `label2id`, and a config that says nothing else of its labels has two.
 pub fn labels_for_consumers(config: &Json) -> Vec<String> {
-    labels::from_config(config).unwrap_or_else(|| vec!["LABEL_0".into(), "LABEL_1".into()])
+    let mut config = config.clone();
+    config.remove("label2id");
+    labels::from_config(&config).unwrap_or_else(|| vec!["LABEL_0".into(), "LABEL_1".into()])
 }
 
 /// Whether `label2id` leads from each of the labels to an id that has it. Ids may be written as strings.

@@ -5,6 +5,7 @@
 mod config;
 mod load;
 mod sentence;
+mod slow_tokenizer;
 mod tokenizer;
 mod write;
 
@@ -22,6 +23,7 @@ use crate::opened::Opened;
 use config::ExpectedConfig;
 pub use load::{load_tokenizer, require_tokenizer, tokenizer_in};
 use sentence::ExpectedModules;
+use slow_tokenizer::ExpectedSlowTokenizer;
 use tokenizer::ExpectedTokenizer;
 pub use write::write;
 
@@ -31,6 +33,11 @@ const TOKENIZER_JSON: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const MODULES: &str = "modules.json";
 const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+
+/// The files at the top of a folder from which consumers take settings or tokens.
+pub fn file_names() -> impl Iterator<Item = &'static str> {
+    load::tokenizer_file_names().chain([CONFIG, GENERATION_CONFIG, MODULES, sentence::MODEL_SETTINGS])
+}
 
 /// A config in an export's folder, which is empty if there is none.
 pub fn config_in(folder: &Path, name: &str) -> Result<Json> {
@@ -53,6 +60,7 @@ pub fn compare_with_source(
         && !write::has_our_tokenizer(folder, opened, tokenizer)?
     {
         findings = tokenizer::compare_with_source(folder, opened, tokenizer, texts)?;
+        ExpectedSlowTokenizer::of(opened, tokenizer)?.compare(folder, &mut findings)?;
     }
     ExpectedConfig::of(opened)?.compare(folder, interface, &mut findings)?;
     if let Some(modules) = ExpectedModules::of(&opened.checkpoint.description)? {
@@ -67,6 +75,7 @@ pub fn compare_with_source(
 pub struct Expected {
     tokenizer: Option<Fingerprint>,
     tokenizer_settings: Option<ExpectedTokenizer>,
+    slow_tokenizer: Option<ExpectedSlowTokenizer>,
     config: Option<ExpectedConfig>,
     modules: Option<ExpectedModules>,
 }
@@ -81,6 +90,8 @@ impl Expected {
         Ok(Self {
             tokenizer: fingerprint,
             tokenizer_settings,
+            slow_tokenizer: tokenizer.map(|tokenizer| ExpectedSlowTokenizer::of(opened, tokenizer)).transpose()?,
+
             config: Some(ExpectedConfig::of(opened)?),
             modules: ExpectedModules::of(&opened.checkpoint.description)?,
         })
@@ -93,6 +104,9 @@ impl Expected {
             }
             None => Findings::default(),
         };
+        if let Some(slow_tokenizer) = &self.slow_tokenizer {
+            slow_tokenizer.compare(folder, &mut findings)?;
+        }
         match &self.config {
             Some(config) => config.compare(folder, interface, &mut findings)?,
             None => config::compare_stated_labels(&config_in(folder, CONFIG)?, interface, &mut findings),

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{CONFIG, Findings, MODULES, SENTENCE_CONFIG, config_in, differs};
 
-const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
+pub const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 /// In sentence-transformers' order of preference.
 const WEIGHTS_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
@@ -158,8 +158,12 @@ fn model_settings(file: &Json) -> Json {
     settings
 }
 
-/// A module's config. For pooling, the older and the newer spelling become one, and defaults are filled in.
+/// A module's config, with its defaults filled in. For pooling, the older and the newer spelling become one.
 fn module_settings(kind: &str, mut config: Json) -> Json {
+    if kind == "Dense" {
+        config.entry("activation_function").or_insert("torch.nn.modules.activation.Tanh".into());
+        config.entry("bias").or_insert(true.into());
+    }
     if kind != "Pooling" {
         return config;
     }

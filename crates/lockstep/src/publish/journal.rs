@@ -15,7 +15,8 @@ use super::disk::{self, is_taken};
 use super::manifest::{Digest, Digests};
 use super::{NEW, OLD};
 
-const FILE: &str = "journal.json";
+pub const FILE: &str = "journal.json";
+pub const DRAFT: &str = "journal.draft";
 
 /// Names are relative to the destination. The steps are taken in the order of the fields.
 #[derive(Default, Serialize, Deserialize)]
@@ -92,7 +93,7 @@ impl Journal {
 
     fn write(&self, destination: &Path, staging: &Path) -> Result<()> {
         // Under another name first, so that a kill cannot leave half a journal.
-        let draft = staging.join("journal.draft");
+        let draft = staging.join(DRAFT);
         disk::write_json(&draft, self)?;
         rename(&draft, &staging.join(FILE))?;
         disk::sync_folder(staging)?;

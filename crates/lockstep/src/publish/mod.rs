@@ -19,8 +19,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use lockstep_files::names_in;
+use lockstep_files::{folder_of, names_in};
 
+use disk::Listing;
 use journal::Journal;
 use lock::Turn;
 use manifest::Digests;
@@ -34,12 +35,16 @@ const STAGING_PREFIX: &str = ".lockstep-unfinished-";
 /// Inside a staging folder: the new export, and the files that it displaces.
 const NEW: &str = "new";
 const OLD: &str = "old";
+/// Also inside it: the config and tokenizer as the destination will have them, where some of those are not ours.
+const PREVIEW: &str = "preview";
 
 /// A hidden folder inside the destination, so that moving out of it is a rename. Dropping it removes it.
 pub struct Staging {
     destination: PathBuf,
     /// The canonical paths of the checkpoint's own files, which are never moved.
     source_files: BTreeSet<PathBuf>,
+    /// Whether the destination is the checkpoint's folder.
+    is_in_place: bool,
     force: bool,
     digests: Digests,
     turn: Turn,
@@ -51,14 +56,29 @@ pub struct Published {
     pub warnings: Vec<String>,
 }
 
+/// See [`Staging::look_ahead`].
+pub struct Preview {
+    pub folder: PathBuf,
+    /// The names of the files in it that are not the export's own.
+    pub staying: Vec<String>,
+}
+
 impl Staging {
     /// Waits for any other conversion into `destination`, and puts right what a killed one left there.
-    pub fn new<'a>(destination: &Path, source_files: impl Iterator<Item = &'a PathBuf>, force: bool) -> Result<Self> {
+    ///
+    /// `source` is the model as the user named it, and `source_files` those of its files that were read.
+    pub fn new<'a>(
+        destination: &Path,
+        source: &Path,
+        source_files: impl Iterator<Item = &'a PathBuf>,
+        force: bool,
+    ) -> Result<Self> {
         let name = format!("{STAGING_PREFIX}{}", std::process::id());
         let turn = Turn::wait_for(destination, &name).map_err(|cause| Error::writing(destination, cause))?;
         let staging = Self {
             destination: destination.to_owned(),
             source_files: source_files.filter_map(|path| path.canonicalize().ok()).collect(),
+            is_in_place: source.canonicalize().is_ok_and(|source| destination.canonicalize().ok() == Some(source)),
             force,
             digests: Digests::default(),
             turn,
@@ -74,8 +94,7 @@ impl Staging {
     fn recover(&self) -> Result<()> {
         for name in names_in(&self.destination) {
             let left = self.destination.join(&name);
-            let is_folder = left.symlink_metadata().is_ok_and(|found| found.is_dir());
-            if !name.starts_with(STAGING_PREFIX) || !is_folder {
+            if !is_staging_folder(&name, &left) {
                 continue;
             }
             if let Some(journal) = Journal::read(&left)? {
@@ -93,8 +112,26 @@ impl Staging {
     }
 
     /// Refuses now what [`Self::publish`] would refuse, which spares the user a long check. It decides nothing.
-    pub fn check_way_is_clear(&self) -> Result<()> {
-        self.planner().plan().map(drop)
+    ///
+    /// If files that consumers read will stay beside the export, the check has to see them. It is then given a folder
+    /// with all such files as they will be.
+    pub fn look_ahead(&self) -> Result<Option<Preview>> {
+        let planner = self.planner();
+        let staying = planner.staying_companions(&planner.plan()?)?;
+        if staying.is_empty() {
+            return Ok(None);
+        }
+        let (folder, staged) = (self.turn.staging().join(PREVIEW), self.folder());
+        let ours = Listing::of(&staged)?.files.into_iter().filter(|name| !plan::is_graph(name));
+        let sources =
+            ours.map(|name| (&staged, name)).chain(staying.iter().map(|name| (&self.destination, name.clone())));
+        for (source, name) in sources {
+            let (from, to) = (source.join(&name), folder.join(&name));
+            let bytes = fs::read(&from).map_err(|cause| Error::reading(&from, cause))?;
+            let written = uninterrupted(|| fs::create_dir_all(folder_of(&to)).and_then(|()| fs::write(&to, bytes)));
+            written.map_err(|cause| Error::writing(&to, cause))?;
+        }
+        Ok(Some(Preview { folder, staying }))
     }
 
     /// Decides what the staged files replace, and moves them into place. After an error the earlier export is back.
@@ -121,8 +158,17 @@ impl Staging {
             destination: &self.destination,
             staged: self.folder(),
             source_files: &self.source_files,
+            is_in_place: self.is_in_place,
             force: self.force,
             digests: &self.digests,
         }
     }
+}
+
+/// Whether it is named as we name them, and holds only what we put there.
+fn is_staging_folder(name: &str, path: &Path) -> bool {
+    let is_ours = |entry: &String| [NEW, OLD, PREVIEW, journal::FILE, journal::DRAFT].contains(&entry.as_str());
+    name.strip_prefix(STAGING_PREFIX).is_some_and(|process| process.parse::<u32>().is_ok())
+        && path.symlink_metadata().is_ok_and(|found| found.is_dir())
+        && names_in(path).iter().all(is_ours)
 }

@@ -11,6 +11,7 @@ use super::disk::{self, Listing};
 use super::journal::{Added, Displaced, Journal};
 use super::manifest::{self, Digests, Manifest};
 use super::version1::Version1Export;
+use crate::companions;
 
 /// The folders in which consumers look for graphs, as prefixes of names.
 const LAYOUTS: [&str; 2] = ["", "onnx/"];
@@ -27,6 +28,7 @@ pub struct Planner<'a> {
     /// The folder with the new export.
     pub staged: PathBuf,
     pub source_files: &'a BTreeSet<PathBuf>,
+    pub is_in_place: bool,
     pub force: bool,
     pub digests: &'a Digests,
 }
@@ -129,6 +131,18 @@ impl Planner<'_> {
         Ok(plan)
     }
 
+    /// The files that consumers read, that `plan` leaves in the destination, and that the export does not have as they are.
+    pub fn staying_companions(&self, plan: &PublishPlan) -> Result<Vec<String>> {
+        let mut staying = Vec::new();
+        for name in companions::file_names().filter(|name| self.destination.join(name).is_file()) {
+            let goes = plan.journal.displaced.iter().any(|displaced| displaced.name == name);
+            if !goes && !self.is_identical(name)? {
+                staying.push(name.to_owned());
+            }
+        }
+        Ok(staying)
+    }
+
     fn earlier(&self, staged: &Listing) -> Result<Earlier> {
         let manifest = match Manifest::read(self.destination) {
             Ok(manifest) => manifest,
@@ -169,6 +183,9 @@ impl Planner<'_> {
             Owner::Lockstep
         } else if earlier.version1.listed.contains(name) {
             Owner::Unproven
+        } else if self.is_in_place && companions::file_names().any(|companion| companion == name) {
+            // `--config` or `--tokenizer` stood in for it.
+            Owner::Source
         } else {
             Owner::User
         })
@@ -292,7 +309,7 @@ fn conventional_graphs() -> Vec<String> {
     LAYOUTS.iter().flat_map(|layout| CONVENTIONAL_GRAPHS.map(|name| format!("{layout}{name}"))).collect()
 }
 
-fn is_graph(name: &str) -> bool {
+pub fn is_graph(name: &str) -> bool {
     name.ends_with(".onnx") || name.ends_with(".onnx_data")
 }
 

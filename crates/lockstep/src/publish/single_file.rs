@@ -1,5 +1,6 @@
 //! Reports and recordings: single files that replace only an earlier one of their kind.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
@@ -12,9 +13,16 @@ use serde::de::IgnoredAny;
 
 use super::{disk, uninterrupted};
 
-/// How the XML, Markdown and HTML reports start, and the mark that follows within [`START_BYTES`].
-const REPORT_MARKS: [(&str, &str); 3] =
-    [("<?xml", r#"<testsuites name="lockstep""#), ("## Lockstep: ", "parity"), ("<!doctype", "<title>Lockstep: ")];
+/// How the XML, Markdown and HTML reports start, and the marks that follow within [`START_BYTES`].
+const REPORT_MARKS: [(&str, &[&str]); 4] = [
+    ("<?xml", &[r#"<testsuites name="lockstep""#]),
+    ("## Lockstep: in parity\n\n", &[" passed"]),
+    ("## Lockstep: not in parity\n\n", &[" passed"]),
+    ("<!doctype", &["<title>Lockstep: ", " passed"]),
+];
+/// Keys that every JSON report has: at the top for one export, and otherwise in each of its `rows`.
+const REPORT_KEYS: [&str; 5] = ["model", "export", "task", "outputs", "cases"];
+const ROW_KEYS: [&str; 5] = ["name", "status", "seconds", "message", "report"];
 const START_BYTES: u64 = 1024;
 
 #[derive(Clone, Copy, strum::Display)]
@@ -44,23 +52,32 @@ impl Kind {
 }
 
 fn is_report(path: &Path) -> io::Result<bool> {
+    type Keys = BTreeMap<String, IgnoredAny>;
     #[derive(Deserialize)]
     struct JsonReport {
         #[serde(rename = "version")]
         _version: u32,
         #[serde(rename = "passed")]
         _passed: bool,
-        outputs: Option<IgnoredAny>,
-        rows: Option<IgnoredAny>,
+        rows: Option<Vec<Keys>>,
+        #[serde(flatten)]
+        others: Keys,
     }
     let mut start = Vec::new();
     File::open(path)?.take(START_BYTES).read_to_end(&mut start)?;
     let start = String::from_utf8_lossy(&start);
-    if REPORT_MARKS.iter().any(|(first, mark)| start.starts_with(first) && start.contains(mark)) {
+    if REPORT_MARKS
+        .iter()
+        .any(|(first, marks)| start.starts_with(first) && marks.iter().all(|mark| start.contains(mark)))
+    {
         return Ok(true);
     }
+    let has_all = |found: &Keys, keys: &[&str]| keys.iter().all(|key| found.contains_key(*key));
     let json = serde_json::from_reader::<_, JsonReport>(BufReader::new(File::open(path)?));
-    Ok(json.is_ok_and(|report| report.outputs.is_some() || report.rows.is_some()))
+    Ok(json.is_ok_and(|report| match &report.rows {
+        Some(rows) => report.others.is_empty() && rows.iter().all(|row| has_all(row, &ROW_KEYS)),
+        None => has_all(&report.others, &REPORT_KEYS),
+    }))
 }
 
 /// Refuses a report's path before the check runs, if [`write_whole`] would refuse it afterwards.

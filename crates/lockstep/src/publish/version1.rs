@@ -29,8 +29,9 @@ impl Version1Export {
         let mut export = Self::default();
         for name in graph_names {
             let path = folder.join(name);
-            if let Some(listed) = listed_by(&path) {
-                export.graphs.extend([name.clone(), format!("{name}_data")]);
+            if let Some((part, listed)) = read_graph(&path) {
+                let is_used = |file: &String| part.files().contains(&folder.join(file));
+                export.graphs.extend([name.clone(), format!("{name}_data")].into_iter().filter(is_used));
                 export.listed.extend(listed.into_iter().filter(|file| check_inside(file, &path).is_ok()));
             }
         }
@@ -47,7 +48,8 @@ impl Version1Export {
     }
 }
 
-fn listed_by(graph: &Path) -> Option<Vec<String>> {
+/// With the files that its metadata lists.
+fn read_graph(graph: &Path) -> Option<(Part, Vec<String>)> {
     if !graph.symlink_metadata().ok()?.is_file() {
         return None;
     }
@@ -56,5 +58,6 @@ fn listed_by(graph: &Path) -> Option<Vec<String>> {
     if !part.is_by_lockstep() {
         return None;
     }
-    Metadata::of(&part).ok()??.into_version1_files()
+    let listed = Metadata::of(&part).ok()??.into_version1_files()?;
+    Some((part, listed))
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use lockstep_checkpoint::Checkpoint;
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Interface, names};
+use lockstep_interface::{Interface, Task, names};
 use lockstep_session::Export;
 use lockstep_verify::report::Report;
 use lockstep_verify::{Recording, Settings, Subject};
@@ -37,7 +37,7 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
     let path = export.as_ref();
     let listed = list(path, options.onnx_file.as_deref())?;
     // A damaged export is refused before a model is downloaded.
-    let exports = listed.iter().map(|files| Export::read(files)).collect::<Result<Vec<_>>>()?;
+    let exports = listed.iter().map(|files| Export::read(path, files)).collect::<Result<Vec<_>>>()?;
     // Made once, since samples may come from a pipe.
     let settings = options.settings(model.source.progress)?;
     let source = match Path::new(&model.source.name) {
@@ -108,12 +108,15 @@ fn against_checkpoint(
     };
 
     let opened = Opened::new(&model.source, checkpoint.clone(), &request)?;
-    let mut proof = Proof::start(&opened, options, settings.clone(), stated.precision)?;
+    let mut proof = Proof::start(&opened, options, settings.clone(), stated.precisions)?;
     if is_ours {
         proof.require_all_outputs();
     }
     if export.has_encoder() && !export.has_cache() {
         proof.drop_decoder_cache();
+    }
+    if export.only_starts_cache() && !is_ours && model.task != Some(Task::TextGenerationWithPast) {
+        proof.leave_cache_empty();
     }
     let (tokenizer, warnings) = companions::load_tokenizer(&opened)?;
     report.notes.extend(opened.definition.note.iter().cloned().chain(warnings));
@@ -144,7 +147,7 @@ fn against_recording(
     let stated = Stated::find(options, pinned.precision, Metadata::of(export.first())?.as_ref(), &export);
     let signatures: Vec<_> = export.parts.iter().map(|part| &part.signature).collect();
     if !pinned.compare_signatures(&signatures, report) {
-        report.start(interface.task, &runtime, stated.precision);
+        report.start(interface.task, &runtime, stated.precisions.whole);
         report.reference = "a recording".into();
         return Ok(());
     }
@@ -156,8 +159,10 @@ fn against_recording(
     }
     let expected: companions::Expected = serde_json::from_value(pinned.companions.clone())
         .map_err(|cause| Error::input(format!("the recording {} is damaged: {cause}", model.source.name)))?;
-    expected.compare(&export.folder, interface, report)?;
-    recording.check(Subject { export: &export, runtime: &runtime, precision: stated.precision }, settings, report)?;
+    for folder in export.folders() {
+        expected.compare(folder, interface, report)?;
+    }
+    recording.check(Subject { export: &export, runtime: &runtime, precisions: stated.precisions }, settings, report)?;
     stated.explain(report);
     Ok(())
 }

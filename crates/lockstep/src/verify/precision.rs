@@ -2,13 +2,14 @@
 
 use lockstep_interface::Precision;
 use lockstep_session::{Export, Part};
+use lockstep_verify::Precisions;
 use lockstep_verify::report::Report;
 
 use crate::CheckOptions;
 use crate::metadata::Metadata;
 
 pub struct Stated {
-    pub precision: Precision,
+    pub precisions: Precisions,
     /// What to tell the user if the export then fails, where the graph looks smaller than that.
     advice: Option<String>,
 }
@@ -44,7 +45,8 @@ impl Stated {
             )),
             _ => None,
         };
-        Self { precision, advice }
+        let encoder = if stated.is_some() { precision } else { export.first().computes_in() };
+        Self { precisions: Precisions { whole: precision, encoder }, advice }
     }
 
     pub fn explain(self, report: &mut Report) {

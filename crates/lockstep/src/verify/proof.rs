@@ -3,13 +3,13 @@
 use std::thread::{self, ScopedJoinHandle};
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Backend, Interface, Meaning, Precision, Reference};
+use lockstep_interface::{Backend, Interface, Meaning, Reference};
 use lockstep_onnx::Value;
 use lockstep_reference::Libtorch;
 use lockstep_session::{Export, Part, Runtime};
 use lockstep_text::{Text, Texts, Tokenizer};
 use lockstep_verify::report::Report;
-use lockstep_verify::{LiveCheck, Plan, Settings, Subject};
+use lockstep_verify::{LiveCheck, Plan, Precisions, Settings, Subject};
 
 use crate::opened::Opened;
 use crate::{CheckOptions, companions, engines};
@@ -24,20 +24,20 @@ pub(crate) struct Proof<'a> {
     reference: Libtorch,
     interface: Interface,
     runtime: Runtime,
-    precision: Precision,
+    precisions: Precisions,
 }
 
 impl<'a> Proof<'a> {
-    /// The export will be judged by the rule for `precision`.
+    /// The export will be judged by the rules for `precisions`.
     pub fn start(
         opened: &'a Opened<'a>,
         options: &CheckOptions,
         settings: Settings,
-        precision: Precision,
+        precisions: Precisions,
     ) -> Result<Self> {
         let (reference, interface) = start_reference(opened, options)?;
         let runtime = engines::onnx_runtime(&options.runtime, opened.source.progress)?;
-        Ok(Self { opened, settings, reference, interface, runtime, precision })
+        Ok(Self { opened, settings, reference, interface, runtime, precisions })
     }
 
     /// For an export that says itself which outputs it has.
@@ -51,6 +51,10 @@ impl<'a> Proof<'a> {
         self.interface.drop_decoder_cache();
     }
 
+    pub fn leave_cache_empty(&mut self) {
+        self.interface.leave_cache_empty();
+    }
+
     /// The reference computes while `export` gets the export ready. `ids` is how that will declare `input_ids`.
     pub fn run(
         self,
@@ -59,7 +63,7 @@ impl<'a> Proof<'a> {
         report: &mut Report,
         export: impl FnOnce() -> Result<Export>,
     ) -> Result<()> {
-        let Self { opened, settings, mut reference, interface, runtime, precision } = self;
+        let Self { opened, settings, mut reference, interface, runtime, precisions } = self;
         report.left_out = opened.left_out();
         let tables = reference.tables();
         let check = LiveCheck::new(Plan::new(&interface, ids, tokenizer, &settings)?, &mut reference);
@@ -67,8 +71,10 @@ impl<'a> Proof<'a> {
             let prepared = scope.spawn(move || check.prepare());
             let mut export = export()?;
             super::bind_outputs(&mut export, &interface, report)?;
-            let subject = Subject { export: &export, runtime: &runtime, precision };
-            companions::compare_with_source(&export.folder, opened, tokenizer, &users_texts(&settings), report)?;
+            let subject = Subject { export: &export, runtime: &runtime, precisions };
+            for folder in export.folders() {
+                companions::compare_with_source(folder, opened, tokenizer, &users_texts(&settings), report)?;
+            }
             lockstep_verify::check_tables(&tables, subject, &settings, report)?;
 
             let is_small = export.parts.iter().map(Part::size).sum::<u64>() <= LOADS_EARLY_UP_TO;

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, folders_in};
+use crate::support::{Sandbox, expect, folders_in};
 
 /// Sets the value at a JSON pointer in one file of the export, and the check must fail with `named` in its words.
 struct Fault {
@@ -87,6 +87,10 @@ fn a_decoders_folder_is_held_to_its_source() {
             fault("generation_config.json", "/forced_bos_token_id", json!(5), "forced_bos_token_id"),
             fault("generation_config.json", "/repetition_penalty", json!(1.3), "repetition_penalty"),
             fault("config.json", "/n_head", json!(2), "n_head"),
+            fault("config.json", "/model_type", json!("llama"), "model_type"),
+            fault("tokenizer_config.json", "/add_bos_token", json!(true), "add_bos_token"),
+            fault("tokenizer_config.json", "/model_input_names", json!(["input_ids"]), "attention_mask"),
+            fault("vocab.json", "/a", json!(1), "vocab.json is not the model's"),
             fault("tokenizer.json", "/decoder", json!(null), "decodes"),
             fault("tokenizer.json", "/normalizer", json!({"type": "NFKC"}), "gives the ids"),
         ],
@@ -213,4 +217,45 @@ fn whatever_modules_json_names_exists() {
     // Exports of version 1 have no such file.
     fs::remove_file(sandbox.path("out/2_Dense/model.safetensors")).unwrap();
     assert!(sandbox.run(0, "verify model out").stdout.contains("note: sentence-transformers cannot load"));
+}
+
+#[test]
+fn a_lost_key_fails_where_its_default_is_another() {
+    for (model, file, key) in [
+        ("models/llama", "config.json", "num_key_value_heads"),
+        ("models/bert", "config.json", "id2label"),
+        ("variants/bert-sentence-new", "2_Dense/config.json", "activation_function"),
+    ] {
+        let sandbox = Sandbox::with_model(model);
+        if file != "config.json" {
+            set(&sandbox, &format!("model/{file}"), &format!("/{key}"), json!("torch.nn.modules.linear.Identity"));
+        }
+        sandbox.run(0, "convert model out --no-verify");
+        sandbox.edit_json(&format!("out/{file}"), |config| drop(config.as_object_mut().unwrap().remove(key)));
+        assert!(sandbox.run(1, "verify model out").stdout.contains(key), "{model}");
+    }
+}
+
+#[test]
+fn the_files_around_onnx_are_checked_however_the_export_is_named() {
+    let sandbox = Sandbox::with_model("models/bert");
+    sandbox.run(0, "convert model out --no-verify --layout hub");
+    let right = sandbox.read("out/config.json");
+    set(&sandbox, "out/config.json", "/id2label/0", json!("other"));
+    expect(1, sandbox.command("verify ../../model .").current_dir(sandbox.path("out/onnx")));
+    sandbox.write("out/onnx/config.json", right);
+    sandbox.run(1, "verify model out");
+    sandbox.run(0, "verify model out/onnx");
+}
+
+#[test]
+fn files_that_stay_in_the_folder_are_checked_with_the_export() {
+    let sandbox = Sandbox::with_model("models/gpt2");
+    sandbox.write("out/added_tokens.json", r#"{"<mine>": 100000}"#);
+    assert!(sandbox.run(1, "convert model out").stderr.contains("added_tokens.json"));
+    assert!(!sandbox.path("out/model.onnx").exists());
+
+    let sandbox = Sandbox::with_model("models/bert");
+    let stdout = sandbox.run(1, r#"convert model model --set id2label=["a","b","c"]"#).stdout;
+    assert!(stdout.contains("id2label"), "{stdout}");
 }

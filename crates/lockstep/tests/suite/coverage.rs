@@ -138,3 +138,36 @@ fn what_the_cap_leaves_untried_is_said() {
     assert!(stdout.contains("window of 5 tokens was not reached"), "{stdout}");
     assert!(!sandbox.run(0, "verify model out").stdout.contains("--longest"));
 }
+
+#[test]
+fn rows_differ_in_their_segments_and_a_long_case_has_several() {
+    let stdout = failure_when("models/bert", "out/model.onnx", |patch| {
+        let in_columns = patch.with("ReduceSum", &["token_type_ids"], vec![Attribute::ints("axes", &[0])]);
+        let most = patch.with("ReduceMax", &[&in_columns], vec![Attribute::ints("axes", &[1])]);
+        patch.exceeds(&most, 1)
+    });
+    assert!(stdout.contains("only with several pairs"), "{stdout}");
+
+    let stdout = failure_when("models/bert", "out/model.onnx", |patch| {
+        let (is_batched, is_long) = (patch.is_longer("input_ids", 0, 1), patch.is_longer("input_ids", 1, 64));
+        patch.op("And", &[&is_batched, &is_long])
+    });
+    assert!(stdout.contains("only with long left padding"), "{stdout}");
+}
+
+#[test]
+fn a_decoder_is_fed_its_padding_token_as_text() {
+    failure_when("models/gpt2", "out/model.onnx", |patch| {
+        let end_token = patch.int(0);
+        let is_end = patch.op("Equal", &["input_ids", &end_token]);
+        let is_end = patch.cast(&is_end, 7);
+        let count = patch.with("ReduceSum", &[&is_end], vec![Attribute::ints("axes", &[1])]);
+        let real = patch.with("ReduceSum", &["attention_mask"], vec![Attribute::ints("axes", &[1])]);
+        // Only the longest case has so many real tokens, and it has no padding.
+        let (has_end, is_longest) = (patch.exceeds(&count, 0), patch.exceeds(&real, 100));
+        let both = patch.op("And", &[&has_end, &is_longest]);
+        let both = patch.cast(&both, 7);
+        let any = patch.with("ReduceSum", &[&both], vec![Attribute::int("keepdims", 0)]);
+        patch.exceeds(&any, 0)
+    });
+}

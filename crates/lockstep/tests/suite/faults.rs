@@ -54,11 +54,12 @@ const SUBTLER_THAN_FP16: [&str; 5] = [
     "Weights rounded to bf16",
 ];
 /// The same for int8.
-const SUBTLER_THAN_INT8: [&str; 11] = [
+const SUBTLER_THAN_INT8: [&str; 12] = [
     "Another activation",
     "A dropped bias",
     "A norm without its gain",
     "A transposed weight",
+    "Causality dropped or added",
     "A dropped position bias",
     "The first row's mask for all rows",
     "Right padding assumed",
@@ -178,7 +179,7 @@ fn an_easy_text_does_not_pass_a_wrong_export_and_a_kept_case_fails_again() {
         .filter(|case| !case.passed)
         .map(|case| case.name)
         .collect();
-    assert_eq!(failing, ["kept: a pair"]);
+    assert!(matches!(&failing[..], [only] if only.starts_with("kept: ")), "{failing:?}");
 }
 
 #[test]

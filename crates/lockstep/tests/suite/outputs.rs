@@ -197,3 +197,47 @@ fn a_fault_of_the_optimiser_is_told_from_one_of_the_graph() {
         sandbox.run(0, &format!("verify {source} out --level none"));
     }
 }
+
+#[test]
+fn pooling_that_was_added_to_our_export_is_compared() {
+    for (source, name) in [
+        ("variants/bert-sentence-new", "sentence_embedding"),
+        ("variants/bert-sentence-new", "embeddings"),
+        ("models/bert", "pooler_output"),
+    ] {
+        let sandbox = exported(source, "--no-verify --task feature-extraction");
+        sandbox.run(0, "verify model out");
+        patch::edit_graph(&sandbox.path(FILE), |graph| {
+            let (input, output) = (vec![graph.output[0].name.clone()], vec![name.into()]);
+            let attribute = vec![Attribute::ints("axes", &[1]), Attribute::int("keepdims", 0)];
+            graph.node.push(proto::Node {
+                op_type: "ReduceMax".into(),
+                input,
+                output,
+                attribute,
+                ..Default::default()
+            });
+            let mut pooled = proto::ValueInfo { name: name.into(), ..graph.output[0].clone() };
+            pooled.r#type.as_mut().unwrap().tensor_type.as_mut().unwrap().shape.as_mut().unwrap().dim.remove(1);
+            graph.output.push(pooled);
+        });
+        sandbox.run(1, "verify model out");
+    }
+}
+
+#[test]
+fn a_cache_that_a_graph_only_gives_is_compared() {
+    let sandbox = exported("models/gpt2", "--no-verify");
+    patch::edit_model(&sandbox.path(FILE), |model| {
+        model.metadata_props.clear();
+        let graph = model.graph.as_mut().unwrap();
+        for past in graph.input.extract_if(.., |input| input.name.starts_with("past")) {
+            let (name, data_type) = (past.name, Element::Float32 as i32);
+            graph.initializer.push(proto::Tensor { name, data_type, dims: vec![1, 4, 0, 6], ..Default::default() });
+        }
+    });
+    let verify = "verify model out --skip batch";
+    assert!(sandbox.run(0, verify).stdout.contains("present."));
+    patch::output(&sandbox.path(FILE), "present.1.value", |patch, x| patch.op("Neg", &[x]));
+    sandbox.run(1, verify);
+}

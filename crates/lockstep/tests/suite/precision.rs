@@ -112,3 +112,15 @@ fn one_token_that_always_wins_fails() {
     bias[1234] = 150.0;
     is_caught(&sandbox, "int8", "logits", |patch, x| patch.add(x, &bias));
 }
+
+#[test]
+fn a_smaller_decoder_does_not_loosen_its_encoders_rule() {
+    let sandbox = exported("models/t5", "--no-verify");
+    sandbox.run(0, "convert model small --no-verify --dtype int8");
+    sandbox.write("out/decoder_model_merged.onnx", sandbox.read("small/decoder_model_merged.onnx"));
+    let encoder = sandbox.path("out/encoder_model.onnx");
+    patch::edit_model(&encoder, |model| model.producer_name = "other".into());
+    sandbox.run(0, "verify model out");
+    patch::output(&encoder, "last_hidden_state", |patch, x| patch.add(x, &[0.01]));
+    sandbox.run(1, "verify model out");
+}

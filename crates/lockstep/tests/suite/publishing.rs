@@ -69,6 +69,10 @@ fn a_new_export_replaces_all_of_the_last_and_nothing_else_even_in_a_copy() {
     copy_folder(&sandbox, "original", "out");
     sandbox.write("fresh/notes.txt", "mine");
     sandbox.write("out/notes.txt", "mine");
+    for name in [".lockstep-unfinished-notes/new/mine.txt", ".lockstep-unfinished-2/mine.txt"] {
+        sandbox.write(&format!("fresh/{name}"), "mine");
+        sandbox.write(&format!("out/{name}"), "mine");
+    }
     sandbox.write("out/.lockstep-unfinished-1/new/model.onnx", "left by a killed process");
     sandbox.run(0, "convert @models/bert out --no-verify");
     assert!(files(&sandbox, "out") == files(&sandbox, "fresh"));
@@ -161,6 +165,7 @@ fn a_checkpoints_own_files_are_never_overwritten() {
         let outcome = sandbox.run(0, &format!("convert model model --set layer_norm_eps=0.1 {flags}"));
         assert!(outcome.stderr.contains("config.json is the checkpoint's own"));
     }
+    sandbox.run(0, "convert model model --no-verify --force --config @models/bert --tokenizer @models/gpt2");
     sandbox.refuses("convert @models/gpt2 model --no-verify", &["config.json", "overwritten"]);
     let after = files(&sandbox, "model");
     assert!(before.iter().all(|(name, bytes)| after[name] == *bytes) && after.contains_key("model.onnx"));
@@ -187,6 +192,10 @@ fn a_version_1_export_is_converted_over_and_what_may_be_the_users_is_kept() {
     assert!(kept.iter().eq(before.iter().filter(|(name, _)| *name != "model.onnx")));
     fs::remove_dir_all(sandbox.path("out/.lockstep-replaced")).unwrap();
     assert!(files(&sandbox, "out") == files(&sandbox, "fresh"));
+
+    let sandbox = with_version_1_export();
+    sandbox.write("out/model.onnx_data", "mine, since the graph does not use it");
+    sandbox.refuses("convert model/model out --no-verify", &["model.onnx_data"]);
 
     let sandbox = with_version_1_export();
     remove_tokenizer(&sandbox, "model/model");
@@ -223,8 +232,10 @@ fn reports_and_recordings_replace_only_their_own_kind() {
     sandbox.write("README.md", "# Mine");
     sandbox.write("pom.xml", "<?xml version=\"1.0\"?><project/>");
     sandbox.write("index.html", "<!doctype html><title>Mine</title>");
+    sandbox.write("notes.md", "## Lockstep: my notes\n\nAll parity checks passed.");
+    sandbox.write("mine.json", r#"{"version": 1, "passed": true, "rows": [{"mine": 1}]}"#);
     let before = files(&sandbox, "");
-    for name in ["out/config.json", "baseline.json", "README.md", "pom.xml", "index.html"] {
+    for name in ["out/config.json", "baseline.json", "README.md", "pom.xml", "index.html", "notes.md", "mine.json"] {
         sandbox.refuses(&format!("verify baseline.json out --report {name}"), &[name, "not a report"]);
     }
     sandbox.refuses("record @models/bert r.json", &["r.json", "not a recording"]);

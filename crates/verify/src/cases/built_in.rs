@@ -20,6 +20,8 @@ const DOUGH: &str = "Add the flour slowly, then let the dough rest.";
 
 /// Past 32, the largest batch size that is common. Its rows are as short as they can be and still use a cache.
 const LARGE_BATCH: [usize; 2] = [33, 2];
+/// The length of each of several pairs.
+const PAIR_TOKENS: usize = 6;
 /// How long a padded row gets: on the side where the model is usually padded, and on the other.
 const LONG_PADDING: usize = 160;
 const OTHER_SIDES_PADDING: usize = 80;
@@ -106,6 +108,14 @@ impl<'p> BuiltIn<'p> {
         }
         self.add(Draft::new("a pair", CaseKind::Pairs, vec![pair]))?;
 
+        if segments > 1 {
+            // Each row's second segment starts elsewhere, and four rows are two questions of two choices.
+            let mut rows: Vec<_> = (0..4).map(|_| self.random_row(PAIR_TOKENS)).collect();
+            for (place, row) in rows.iter_mut().enumerate() {
+                row.token_type_ids = (0..row.len()).map(|at| i64::from(at > place)).collect();
+            }
+            self.add(Draft::new("several pairs", CaseKind::Pairs, rows))?;
+        }
         if segments > 2 {
             let mut row = self.random_row(2 * segments);
             row.token_type_ids = (0..row.len()).map(|at| (at % segments) as i64).collect();
@@ -142,16 +152,20 @@ impl<'p> BuiltIn<'p> {
             ("long left padding", CaseKind::LeftPadding, Side::Left),
         ];
         for (name, kind, side) in sides {
-            let mut row = self.sentence(Text::single(SOUP))?;
-            let mut length = if side == usual_side { LONG_PADDING } else { OTHER_SIDES_PADDING };
+            // The shorter case has two rows, so that something is both long and batched.
+            let (texts, mut length): (&[_], _) =
+                if side == usual_side { (&[SOUP], LONG_PADDING) } else { (&[SOUP, FILM], OTHER_SIDES_PADDING) };
+            let mut rows = self.sentences(texts)?;
             // Some padding is then too far from any real token to see one.
-            for past_window in interface.facts.windows.iter().map(|window| window + row.len() + 2) {
+            for past_window in interface.facts.windows.iter().map(|window| window + rows[0].len() + 2) {
                 if past_window <= self.plan.longest() {
                     length = length.max(past_window);
                 }
             }
-            row.pad(length.min(self.plan.longest()), self.plan.pad_token, 0, side);
-            self.add(Draft::new(name, kind, vec![row]))?;
+            for row in &mut rows {
+                row.pad(length.min(self.plan.longest()), self.plan.pad_token, 0, side);
+            }
+            self.add(Draft::new(name, kind, rows))?;
         }
         Ok(())
     }
@@ -193,6 +207,10 @@ impl<'p> BuiltIn<'p> {
         rare.shuffle(&mut self.random);
         rare.insert(0, facts.vocabulary.saturating_sub(1) as u32);
         rare.retain(|&id| self.is_ordinary(id));
+        // A decoder is often padded with its end token, which prompts hold too.
+        if self.plan.interface.task.generates() && !self.plan.interface.has_encoder() {
+            rare.insert(0, self.plan.pad_token);
+        }
         for (place, id) in (sentence..length.saturating_sub(6)).step_by(2).zip(rare) {
             row.input_ids[place] = id.into();
         }

@@ -64,7 +64,7 @@ impl Recording {
                 let stage = step.call.stage;
                 let port = self.header.interface.ports(stage)?.output(&output.name);
                 let port = port.ok_or_else(|| damaged(format!("{} is not among its outputs", output.name)))?;
-                let measured = self.measure(output, port, step, settings, &findings.rule(port))?;
+                let measured = self.measure(output, port, step, settings, &findings.rule(stage, port))?;
                 outcomes.push(Outcome { step: output.step, stage, port, measured });
             }
             if recorded.case.kind == CaseKind::Plain {
