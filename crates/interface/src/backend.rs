@@ -50,7 +50,8 @@ pub struct Abilities {
 /// How a reference computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Arithmetic {
-    /// f32 on the fastest kernels, which round more. It can pass an export, but never fails one.
+    /// f32 on the fastest kernels, which round more, and perhaps with no true values at padding. It can pass an export,
+    /// but never fails one.
     Fast,
     /// f32 on the kernels that PyTorch uses.
     #[default]

@@ -5,6 +5,7 @@ mod arrays;
 mod attention;
 mod interpret;
 mod linear;
+mod padding;
 mod run;
 mod weights;
 
@@ -73,7 +74,7 @@ impl State {
                 self.graphs = graphs;
             }
             Call::Run { stage, arithmetic, trace } => {
-                return run::run(graph(stage)?, &self.weights, arithmetic, batches, trace);
+                return run::run(graph(stage)?, stage, &self.weights, arithmetic, batches, trace);
             }
             Call::Parameters(path) => return Ok(vec![self.archives.parameters(&path)?]),
             Call::Forward(path) => {

@@ -1,17 +1,19 @@
 //! Takes several batches through a graph side by side, node by node, so that each weight is read once for all of them.
 
-use lockstep_graph::{Dtype, Graph, Id, Node, Op};
-use lockstep_interface::Arithmetic;
+use lockstep_graph::{Dtype, Graph, Id, Layout, Node, Op};
+use lockstep_interface::{Arithmetic, Stage};
 use lockstep_wire::Named;
 use tch::Tensor;
 
 use crate::interpret::{self, Batch};
-use crate::weights::Weights;
+use crate::padding::RealTokens;
+use crate::weights::{WeightBytes, Weights};
 use crate::{Result, linear};
 
 /// For each of `inputs`, the graph's outputs, or with `trace` each module's.
 pub fn run(
     graph: &Graph,
+    stage: Stage,
     weights: &Weights,
     arithmetic: Arithmetic,
     inputs: &[Named],
@@ -26,7 +28,7 @@ pub fn run(
     wanted.iter().for_each(|(_, id)| last_use[*id] = None);
 
     let mut batches = inputs.iter().map(|inputs| Batch::new(graph, inputs, arithmetic)).collect::<Result<Vec<_>>>()?;
-    let mut run = Run { graph, weights, arithmetic, count: batches.len(), values: Vec::new() };
+    let mut run = Run { graph, weights, arithmetic, stage, inputs, values: Vec::new() };
     for (id, node) in graph.nodes.iter().enumerate() {
         let values = run.node(node, &mut batches)?;
         run.values.push(values);
@@ -44,8 +46,9 @@ struct Run<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     arithmetic: Arithmetic,
-    /// Of the batches.
-    count: usize,
+    stage: Stage,
+    /// Of each batch.
+    inputs: &'a [Named],
     /// Each node's value in each batch. A weight has none, since how much of it is needed depends on what reads it.
     values: Vec<Vec<Tensor>>,
 }
@@ -56,7 +59,25 @@ impl Run<'_> {
             return Ok(self.values[id].iter().map(Tensor::shallow_clone).collect());
         };
         let floats = weight.floats(interpret::kind(Dtype::Float, self.arithmetic))?;
-        Ok((0..self.count).map(|_| floats.shallow_clone()).collect())
+        Ok(self.inputs.iter().map(|_| floats.shallow_clone()).collect())
+    }
+
+    fn linear(&self, x: Id, weight: &WeightBytes, bias: Option<&WeightBytes>, layout: Layout) -> Result<Vec<Tensor>> {
+        let (mut vectors, mut packings) = (Vec::new(), Vec::new());
+        for (value, inputs) in self.values[x].iter().zip(self.inputs) {
+            let real = match self.arithmetic {
+                Arithmetic::Fast => RealTokens::of(&self.graph.nodes[x].ty, &value.size(), self.stage, inputs)?,
+                _ => None,
+            };
+            vectors.push(real.as_ref().map_or_else(|| Ok(value.shallow_clone()), |real| real.pack(value))?);
+            packings.push(real);
+        }
+        let results = linear::of_batches(&vectors, weight, bias, layout, self.arithmetic)?;
+        let unpacked = |(y, real): (Tensor, Option<RealTokens>)| match real {
+            Some(real) => real.unpack(&y),
+            None => Ok(y),
+        };
+        results.into_iter().zip(packings).map(unpacked).collect()
     }
 
     fn node(&self, node: &Node, batches: &mut [Batch<'_>]) -> Result<Vec<Tensor>> {
@@ -64,8 +85,7 @@ impl Run<'_> {
         let flat = match (&node.op, &stored.collect::<Result<Vec<_>>>()?[..]) {
             (Op::Weight { .. }, _) => return Ok(Vec::new()),
             (Op::Linear(layout), [None, Some(weight), bias @ ..]) if bias.iter().all(Option::is_some) => {
-                let (x, bias) = (&self.values[node.operands[0]], bias.iter().flatten().next());
-                linear::of_batches(x, weight, bias, *layout, self.arithmetic)?
+                self.linear(node.operands[0], weight, bias.iter().flatten().next(), *layout)?
             }
             (Op::Gather { axis: 0 }, [Some(table), None]) => {
                 let rows = |indices| table.rows_at(indices)?.floats(interpret::kind(Dtype::Float, self.arithmetic));

@@ -58,15 +58,8 @@ impl Weights {
         // SAFETY: The map is only read. Should the file shrink, this process dies, and `lockstep` says so.
         let map = unsafe { MmapOptions::new().offset(weight.offset).len(length).map(&file) }?;
         // SAFETY: The map is kept for as long as the tensor is, and no op writes to an operand.
-        let mut bytes = unsafe { Tensor::f_from_blob(map.as_ptr(), &[length as i64], &[1], Kind::Uint8, Device::Cpu) }?;
-        if map.as_ptr().addr().is_multiple_of(kind.elt_size_in_bytes()) {
-            self.maps.push(map);
-        } else {
-            // Early safetensors files have no padding after their header. Whole rows copy much faster than bytes.
-            let rows = weight.shape.first().map_or(1, |&rows| rows as i64);
-            bytes =
-                bytes.f_reshape([rows, -1])?.f_index_select(0, &Tensor::f_arange(rows, (Kind::Int64, Device::Cpu))?)?;
-        }
+        let bytes = unsafe { Tensor::f_from_blob(map.as_ptr(), &[length as i64], &[1], Kind::Uint8, Device::Cpu) }?;
+        self.maps.push(map);
         self.tensors.insert(weight.name.clone(), (bytes, kind));
         Ok(())
     }
@@ -97,6 +90,17 @@ impl WeightBytes {
 
     /// By way of f32, as in the export, so that f64 computes the same function.
     pub fn floats(&self, kind: Kind) -> Result<Tensor> {
-        Ok(self.bytes.f_view_dtype(self.kind)?.f_to_kind(Kind::Float)?.f_to_kind(kind)?.f_reshape(&self.shape)?)
+        Ok(self.aligned()?.f_view_dtype(self.kind)?.f_to_kind(Kind::Float)?.f_to_kind(kind)?.f_reshape(&self.shape)?)
+    }
+
+    /// Early safetensors files have no padding after their header. A copy for each use stays in the processor's cache,
+    /// and costs less than the memory for a copy of the whole model would.
+    fn aligned(&self) -> Result<Tensor> {
+        if self.bytes.data_ptr().addr().is_multiple_of(self.kind.elt_size_in_bytes()) {
+            return Ok(self.bytes.shallow_clone());
+        }
+        // Whole rows copy much faster than bytes.
+        let rows = Tensor::f_arange(self.bytes.size2()?.0, (Kind::Int64, Device::Cpu))?;
+        Ok(self.bytes.f_index_select(0, &rows)?)
     }
 }

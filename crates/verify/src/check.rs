@@ -103,6 +103,7 @@ impl<'a> LiveCheck<'a> {
             return Ok(outcomes);
         }
 
+        tracing::info!("{} does not pass at once, so the reference computes it again without shortcuts", case.name);
         let plain = self.run_case(case, Arithmetic::Single)?;
         let outcomes = self.measure_steps(findings, case, &plain, actual, None)?;
         let is_beyond_tolerance = |outcome: &Outcome<'_>| {

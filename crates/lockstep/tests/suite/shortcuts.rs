@@ -50,6 +50,27 @@ proptest! {
 }
 
 #[test]
+fn skipping_long_padding_changes_no_real_token() {
+    let is_real = |row: usize, at: usize| if row == 0 { at < 5 } else { at >= 26 };
+    let mask = ArcArray::from_shape_fn((2, 30), |(row, at)| i64::from(is_real(row, at)));
+    let mut inputs = batch(2, 30, 0);
+    inputs.insert(names::ATTENTION_MASK.into(), Array::I64(mask.into_dyn()));
+    for folder in folders_in("models") {
+        let checkpoint = support::open(&folder, None);
+        let request = Request { task: Some(Task::FeatureExtraction), ..Request::default() };
+        let graphs = lockstep_models::define(&checkpoint, &request).unwrap().graphs;
+        let mut libtorch = support::libtorch(&graphs, &checkpoint.weights);
+        let [fast, full] = [Arithmetic::Fast, Arithmetic::Single].map(|arithmetic| {
+            libtorch.set_arithmetic(arithmetic);
+            libtorch.run(Stage::Whole, &inputs).unwrap()[names::LAST_HIDDEN_STATE].to_f32()
+        });
+        let gaps = (&fast - &full).mapv(f32::abs);
+        let differs = |real| gaps.indexed_iter().any(|(at, &gap)| is_real(at[0], at[1]) == real && gap > 1e-4);
+        assert!(!differs(true) && differs(false), "{folder:?}");
+    }
+}
+
+#[test]
 fn weights_in_place_give_the_same_bits_as_a_plain_load() {
     for (source, flags) in [("models/t5", ""), ("variants/gpt2-untied", "--task text-generation --dtype int8")] {
         let sandbox = Sandbox::with_model(source);
