@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG, SENTENCEPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON};
 use lockstep_files::read_json;
 
 use crate::json::{Json, setting};
@@ -12,33 +13,23 @@ use crate::sentence::Module;
 use crate::{Places, Source};
 
 /// A place that has one of these has a tokenizer.
-const VOCABULARIES: [&str; 8] = [
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "encoder.json",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "spm.model",
-    "tokenizer.model",
-];
+const VOCABULARIES: [&[&str]; 2] = [&[TOKENIZER_JSON, "vocab.txt", "vocab.json", "encoder.json"], &SENTENCEPIECE];
 const WITH_VOCABULARY: [&str; 9] = [
     "merges.txt",
     "vocab.bpe",
     "bpe.codes",
     "dict.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 ];
 /// Every file that is part of a tokenizer, apart from those in [`CHAT_TEMPLATES_FOLDER`].
-pub const TOKENIZER_FILES: [&[&str]; 2] = [&VOCABULARIES, &WITH_VOCABULARY];
+pub const TOKENIZER_FILES: [&[&str]; 3] = [VOCABULARIES[0], VOCABULARIES[1], &WITH_VOCABULARY];
 /// Holds a `NAME.jinja` for each chat template but the default one.
 pub const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
-const CONFIG_NAMES: [&str; 2] = ["config.json", "bert_config.json"];
-const GENERATION_CONFIG: &str = "generation_config.json";
+const CONFIG_NAMES: [&str; 2] = [CONFIG, "bert_config.json"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Description {
@@ -138,12 +129,12 @@ impl Description {
     }
 
     fn find_tokenizer(&mut self, named: Option<&Place>, homes: &[Place]) -> Result<()> {
-        let has_vocabulary = |home: &Place| VOCABULARIES.iter().any(|name| home.has(name));
+        let has_vocabulary = |home: &Place| VOCABULARIES.concat().iter().any(|name| home.has(name));
         let Some(home) = named.or_else(|| homes.iter().find(|home| has_vocabulary(home))) else { return Ok(()) };
         if let Some(file) = named.and_then(Place::chosen_file) {
             self.files.insert(conventional_vocabulary_name(file)?.into(), home.fetch(file)?);
         } else if has_vocabulary(home) {
-            for name in VOCABULARIES {
+            for name in VOCABULARIES.concat() {
                 self.add_file(home, name)?;
             }
         } else {
@@ -177,10 +168,10 @@ pub(crate) fn no_config(place: &Place) -> Error {
 /// The name under which transformers would look for the vocabulary that a user has named.
 fn conventional_vocabulary_name(file: &str) -> Result<&str> {
     match Path::new(file).extension().and_then(|extension| extension.to_str()) {
-        _ if VOCABULARIES.contains(&file) => Ok(file),
+        _ if VOCABULARIES.concat().contains(&file) => Ok(file),
         Some("txt") => Ok("vocab.txt"),
-        Some("model") => Ok("spiece.model"),
-        Some("json") => Ok("tokenizer.json"),
+        Some("model") => Ok(SENTENCEPIECE[0]),
+        Some("json") => Ok(TOKENIZER_JSON),
         _ => Err(Error::input(format!("{file} is not a tokenizer that can be read, nor is torchtext's vocab.pt"))
             .with_hint("pass a tokenizer.json, a vocab.txt, a SentencePiece model, or their folder")),
     }

@@ -1,6 +1,7 @@
 //! The files of a sentence-transformers folder. What their keys mean for the graph is up to `lockstep-models`.
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use lockstep_files::{check_inside, read_json};
 use serde::Deserialize;
 use serde_json::Value;
@@ -9,15 +10,9 @@ use crate::Description;
 use crate::json::{Json, is_truthy};
 use crate::place::Place;
 
-/// The list of modules.
-pub const MODULES_FILE: &str = "modules.json";
-/// The settings of the whole model, such as its prompts.
-pub const MODEL_SETTINGS_FILE: &str = "config_sentence_transformers.json";
-/// The settings of the Transformer module.
-pub const TRANSFORMER_SETTINGS_FILE: &str = "sentence_bert_config.json";
 /// Every name of that file. The first that is there and not empty counts.
 pub const TRANSFORMER_SETTINGS_NAMES: [&str; 7] = [
-    TRANSFORMER_SETTINGS_FILE,
+    TRANSFORMER_SETTINGS,
     "sentence_roberta_config.json",
     "sentence_distilbert_config.json",
     "sentence_camembert_config.json",
@@ -62,7 +57,7 @@ pub struct Module {
     pub kind: String,
     /// Its subfolder.
     pub path: String,
-    /// For the trunk, its settings from [`TRANSFORMER_SETTINGS_FILE`]. For the others, their `config.json`.
+    /// For the trunk, its settings from [`TRANSFORMER_SETTINGS`]. For the others, their `config.json`.
     pub config: Json,
 }
 
@@ -89,7 +84,7 @@ impl Description {
             path: String,
         }
 
-        let Some(list) = place.fetch_if_present(MODULES_FILE)? else { return Ok(()) };
+        let Some(list) = place.fetch_if_present(MODULES)? else { return Ok(()) };
         for ListedModule { r#type: class, path } in read_json::<Vec<ListedModule>>(&list)? {
             check_inside(&path, &list)?;
             let config = if self.modules.is_empty() {
@@ -104,8 +99,8 @@ impl Description {
             self.modules.push(Module { kind, path, config });
         }
         if !self.modules.is_empty() {
-            self.files.insert(MODULES_FILE.into(), list);
-            self.add_file(place, MODEL_SETTINGS_FILE)?;
+            self.files.insert(MODULES.into(), list);
+            self.add_file(place, MODEL_SETTINGS)?;
         }
         Ok(())
     }
@@ -114,7 +109,7 @@ impl Description {
         for name in TRANSFORMER_SETTINGS_NAMES {
             let Some(file) = trunk.fetch_if_present(name)? else { continue };
             let settings: Json = read_json(&file)?;
-            self.files.insert(TRANSFORMER_SETTINGS_FILE.into(), file);
+            self.files.insert(TRANSFORMER_SETTINGS.into(), file);
             if !settings.is_empty() {
                 return Ok(settings);
             }
@@ -136,7 +131,7 @@ impl Description {
     pub(crate) fn apply_config_arguments(&mut self, set_by_user: &[(String, String)]) -> Result<()> {
         let arguments = self.modules.first().and_then(|trunk| trunk.arguments(["config_args", "config_kwargs"]));
         let Some((name, arguments)) = arguments else { return Ok(()) };
-        let refusal = |problem: String| Error::input(problem).within(self.path_of(TRANSFORMER_SETTINGS_FILE));
+        let refusal = |problem: String| Error::input(problem).within(self.path_of(TRANSFORMER_SETTINGS));
         let overrides = arguments.as_object().ok_or_else(|| refusal(format!("{name} is not an object")))?;
 
         let mut config = self.config.clone();

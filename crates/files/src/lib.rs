@@ -1,5 +1,6 @@
 //! Reads users' folders, and their text and JSON files, the same way in every crate.
 
+pub mod file_names;
 mod python_json;
 
 use std::collections::BTreeSet;

@@ -13,7 +13,8 @@ pub fn stored_request(export: &Export, mut stored: Request, given: Request, chec
     stored.prefix = given.prefix.or(stored.prefix.filter(still_applies));
     stored.leave_out_if_present = std::mem::replace(&mut stored.leave_out, given.leave_out);
     // A tokenizer that `convert` was given may have added the input, which must then be checked without it too.
-    if export.interface().takes(&Meaning::SegmentIds) {
+    let signature = export.interface();
+    if signature.takes(&Meaning::SegmentIds) {
         stored.token_type_ids = Some(true);
     }
     if given.task.is_some() || !given.heads.is_empty() {
@@ -25,7 +26,7 @@ pub fn stored_request(export: &Export, mut stored: Request, given: Request, chec
         // Our metadata outlives the edit by which people pool inside the graph.
         stored.task = Some(Task::SentenceEmbedding);
     }
-    with_given_extras(stored, export, checkpoint)
+    with_given_extras(stored, &signature, checkpoint)
 }
 
 /// Whether the export has a vector for each text, other than the pooler's, and the model says how to make one.
@@ -41,8 +42,7 @@ fn adds_pooling(export: &Export, checkpoint: &Checkpoint) -> bool {
 }
 
 /// Asks also for the pooler's and the layers' outputs, as far as the export has them and the checkpoint can give them.
-fn with_given_extras(mut request: Request, export: &Export, checkpoint: &Checkpoint) -> Request {
-    let signature = export.interface();
+fn with_given_extras(mut request: Request, signature: &Interface, checkpoint: &Checkpoint) -> Request {
     let gives = |is_wanted: fn(&lockstep_interface::Port) -> bool| signature.outputs().any(is_wanted);
     let extras = [
         (Extra::PoolerOutput, gives(|port| port.name == names::POOLER_OUTPUT)),
@@ -78,9 +78,9 @@ pub fn infer_request(
         request.task = Some(Task::TextGenerationWithPast);
     }
 
-    request = with_given_extras(request, export, checkpoint);
-
     let signature = export.interface();
+    request = with_given_extras(request, &signature, checkpoint);
+
     let usual = complete_interface(checkpoint, &request);
     for port in usual.iter().flat_map(Interface::inputs) {
         if !port.required && !signature.takes(&port.meaning) {

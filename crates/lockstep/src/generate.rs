@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::GENERATION_CONFIG;
 use lockstep_session::{Generation, Sampling};
 use serde::Deserialize;
 
@@ -80,7 +81,7 @@ pub fn generate(
     let sampling = options.sampling()?;
     let served = Served::open(export.as_ref())?;
     let Served { export, tokenizer, config } = &served;
-    let generation_config = companions::config_in(&export.folder, "generation_config.json")?;
+    let generation_config = companions::config_in(&export.folder, GENERATION_CONFIG)?;
     let generation = Generation::new(if generation_config.is_empty() { config } else { &generation_config });
     if !generation.not_applied.is_empty() {
         let settings = generation.not_applied.join(", ");

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::CONFIG;
 use lockstep_session::Export;
 use lockstep_text::Tokenizer;
 
@@ -22,7 +23,7 @@ impl Served {
         let mut export = Export::open(path)?;
         let renames = Metadata::of(export.first())?.map(|metadata| metadata.options.renames);
         export.match_names(&renames.unwrap_or_default())?;
-        let config = companions::config_in(&export.folder, "config.json")?;
+        let config = companions::config_in(&export.folder, CONFIG)?;
         let Some(tokenizer) = companions::tokenizer_in(&export.folder, &config)? else {
             return Err(Error::input(format!("there is no tokenizer in {}", export.folder.display()))
                 .with_hint("copy the model's tokenizer.json there"));

@@ -2,8 +2,8 @@
 
 mod settings;
 
-use lockstep_checkpoint::sentence::{MODEL_SETTINGS_FILE, TRANSFORMER_SETTINGS_FILE};
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
 use lockstep_graph::{Dtype, Reduce, Tensor};
 
 use crate::forward::Forward;
@@ -59,7 +59,7 @@ fn hidden_state<'g>(forward: &Forward<'g>, last_hidden_state: Tensor<'g>, index:
     let from_start = if index < 0 { index + states.len() as i64 } else { index };
     usize::try_from(from_start).ok().and_then(|at| states.get(at).copied()).ok_or_else(|| {
         Error::input(format!("modality_config takes hidden_states[{index}], and there are {}", states.len()))
-            .within(TRANSFORMER_SETTINGS_FILE)
+            .within(TRANSFORMER_SETTINGS)
     })
 }
 
@@ -105,7 +105,7 @@ fn run_layer<'g>(w: &Scope<'g>, layer: &Layer<'_>, x: Tensor<'g>) -> Tensor<'g> 
 fn truncate(x: Tensor<'_>, end: i64) -> Result<Tensor<'_>> {
     let width = x.width() as i64;
     match if end < 0 { width + end } else { end } {
-        ..=0 => Err(Error::input(format!("truncate_dim = {end} keeps nothing")).within(MODEL_SETTINGS_FILE)),
+        ..=0 => Err(Error::input(format!("truncate_dim = {end} keeps nothing")).within(MODEL_SETTINGS)),
         kept if kept >= width => Ok(x),
         kept => Ok(x.narrow(1, 0, kept as usize)),
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{CONFIG, TOKENIZER_JSON};
 use lockstep_files::folder_of;
 use lockstep_interface::{Arrays, Backend, Precision, Stage, names};
 use ort::session::Session;
@@ -13,8 +14,6 @@ use crate::{Part, Runtime, layout, onnx_files};
 
 /// The subfolder in which transformers.js and sentence-transformers look for ONNX files.
 const SUBFOLDER: &str = "onnx";
-const CONFIG: &str = "config.json";
-const TOKENIZER: &str = "tokenizer.json";
 
 pub struct Export {
     /// Where its config and tokenizer are.
@@ -80,7 +79,7 @@ impl Export {
         } else {
             (folder_of(&absolute), Some(home))
         };
-        let describes_model = |folder: &&Path| [CONFIG, TOKENIZER].iter().any(|name| folder.join(name).is_file());
+        let describes_model = |folder: &&Path| [CONFIG, TOKENIZER_JSON].iter().any(|name| folder.join(name).is_file());
         let second_folder = second_folder.filter(describes_model).map(Path::to_owned);
         Ok(Self { folder: folder.to_owned(), second_folder, parts })
     }

@@ -5,6 +5,7 @@ mod merge;
 mod update;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::CONFIG;
 use lockstep_files::read_json;
 
 pub use update::{Update, UpdateReader};
@@ -79,9 +80,9 @@ fn holds_adapter(place: &Place) -> bool {
 /// For a folder that holds a whole model too. transformers 5 puts the adapter on that model, where transformers 4 loads
 /// the base that the adapter names. On the Hub, both do the latter.
 fn goes_on_model_beside_it(place: &Place, adapter: &LoraConfig) -> Result<bool> {
-    let is_local_model = place.folder().is_some() && place.has("config.json");
+    let is_local_model = place.folder().is_some() && place.has(CONFIG);
     let Some(weights) = select::conventional_weights(place).filter(|_| is_local_model) else { return Ok(false) };
-    let config: Json = read_json(&place.fetch("config.json")?)?;
+    let config: Json = read_json(&place.fetch(CONFIG)?)?;
     if let Some([major, _]) = version(setting(&config, "transformers_version")) {
         return Ok(major >= 5);
     }

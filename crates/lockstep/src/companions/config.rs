@@ -4,13 +4,14 @@ use std::path::Path;
 
 use lockstep_checkpoint::{Json, setting};
 use lockstep_error::Result;
+use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG};
 use lockstep_interface::{Interface, Task};
 use lockstep_models::labels;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::write::exported_config;
-use super::{CONFIG, Findings, GENERATION_CONFIG, config_in, differs};
+use super::{Findings, config_in, differs};
 use crate::opened::Opened;
 
 /// What consumers read of any model's config. Each is compared where both configs state it.

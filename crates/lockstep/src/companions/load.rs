@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES, setting};
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::TRANSFORMER_SETTINGS;
 use lockstep_models::FAMILIES;
 use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 
-use super::SENTENCE_CONFIG;
 use crate::opened::Opened;
 
 /// The model's tokenizer, and what a user should know about it.
@@ -81,7 +81,7 @@ pub fn unsupported(class: &str) -> Error {
 
 /// The names of the files that decide what a tokenizer does, apart from the model's config.
 pub fn tokenizer_file_names() -> impl Iterator<Item = &'static str> {
-    TOKENIZER_FILES.into_iter().flatten().copied().chain([SENTENCE_CONFIG])
+    TOKENIZER_FILES.into_iter().flatten().copied().chain([TRANSFORMER_SETTINGS])
 }
 
 pub fn tokenizer_files_in(folder: &Path) -> BTreeMap<String, PathBuf> {

@@ -13,6 +13,7 @@ use std::path::Path;
 
 use lockstep_checkpoint::Json;
 use lockstep_error::Result;
+use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG, MODEL_SETTINGS, MODULES};
 use lockstep_files::read_json;
 use lockstep_interface::Interface;
 use lockstep_text::{Fingerprint, Texts, Tokenizer};
@@ -27,16 +28,9 @@ use slow_tokenizer::ExpectedSlowTokenizer;
 use tokenizer::ExpectedTokenizer;
 pub use write::write;
 
-const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
-const TOKENIZER_JSON: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const MODULES: &str = "modules.json";
-const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
-
 /// The files at the top of a folder from which consumers take settings or tokens.
 pub fn file_names() -> impl Iterator<Item = &'static str> {
-    load::tokenizer_file_names().chain([CONFIG, GENERATION_CONFIG, MODULES, sentence::MODEL_SETTINGS])
+    load::tokenizer_file_names().chain([CONFIG, GENERATION_CONFIG, MODULES, MODEL_SETTINGS])
 }
 
 /// A config in an export's folder, which is empty if there is none.

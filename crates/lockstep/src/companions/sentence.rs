@@ -5,14 +5,14 @@ use std::path::Path;
 
 use lockstep_checkpoint::{Description, Json, Weights, setting};
 use lockstep_error::Result;
+use lockstep_files::file_names::{CONFIG, MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use lockstep_files::{check_inside, read_json};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{CONFIG, Findings, MODULES, SENTENCE_CONFIG, config_in, differs};
+use super::{Findings, config_in, differs};
 
-pub const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 /// In sentence-transformers' order of preference.
 const WEIGHTS_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
@@ -76,8 +76,8 @@ impl ExpectedModules {
             }
             return Ok(());
         }
-        if self.lowercases && setting(&config_in(folder, SENTENCE_CONFIG)?, "do_lower_case") != true {
-            findings.problems.push(differs("do_lower_case", SENTENCE_CONFIG, "off", "on"));
+        if self.lowercases && setting(&config_in(folder, TRANSFORMER_SETTINGS)?, "do_lower_case") != true {
+            findings.problems.push(differs("do_lower_case", TRANSFORMER_SETTINGS, "off", "on"));
         }
 
         let entries: Vec<ModuleEntry> = read_json(&list)?;

@@ -7,24 +7,17 @@ use std::path::Path;
 
 use lockstep_checkpoint::{Json, setting};
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{SENTENCEPIECE, TOKENIZER_CONFIG};
 use lockstep_files::{read_json, read_text};
 use lockstep_text::{Text, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Findings, TOKENIZER_CONFIG, config_in, differs};
+use super::{Findings, config_in, differs};
 use crate::opened::Opened;
 
-const VOCABULARY_FILES: [&str; 7] = [
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "spm.model",
-    "tokenizer.model",
-];
+const VOCABULARY_FILES: [&[&str]; 2] = [&["vocab.txt", "vocab.json", "merges.txt"], &SENTENCEPIECE];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ExpectedSlowTokenizer {
@@ -40,7 +33,9 @@ impl ExpectedSlowTokenizer {
         let (description, interface) = (&opened.checkpoint.description, &opened.definition.interface);
         let config = description.settings(TOKENIZER_CONFIG)?;
         let mut expected = Self { gives_mask: gives_mask(&config), ..Self::default() };
-        for (name, path) in description.files.iter().filter(|(name, _)| VOCABULARY_FILES.contains(&name.as_str())) {
+        for (name, path) in
+            description.files.iter().filter(|(name, _)| VOCABULARY_FILES.concat().contains(&name.as_str()))
+        {
             expected.digests.insert(name.clone(), digest(name, path)?);
         }
         let stated = |key| setting(&config, key).as_bool();

@@ -7,6 +7,7 @@
 use std::path::Path;
 
 use lockstep_error::Result;
+use lockstep_files::file_names::{CONFIG, MODULES, TOKENIZER_CONFIG, TOKENIZER_JSON, TRANSFORMER_SETTINGS};
 use lockstep_interface::Interface;
 use lockstep_text::{
     BakedPadding, BakedTruncation, Fingerprint, Loaded, OtherReadings, Relevance, Text, Texts, Tokenizer,
@@ -14,7 +15,7 @@ use lockstep_text::{
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{CONFIG, Findings, MODULES, SENTENCE_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON, config_in, differs, load};
+use super::{Findings, config_in, differs, load};
 use crate::opened::Opened;
 
 /// Blocks of Unicode on which a live check compares every character: the alphabets, punctuation and symbols, kana,
@@ -277,11 +278,11 @@ impl ExpectedTokenizer {
         if exported.is_sentence_folder {
             if limit_of(found.max_length) != limit {
                 let (found, expected) = (or_none(limit_of(found.max_length)), or_none(limit));
-                findings.problems.push(differs("the length limit", SENTENCE_CONFIG, found, expected));
+                findings.problems.push(differs("the length limit", TRANSFORMER_SETTINGS, found, expected));
             }
             if found.applies_chat_template != self.usage.applies_chat_template {
                 let (found, expected) = (found.applies_chat_template, self.usage.applies_chat_template);
-                findings.problems.push(differs("the use of the chat template", SENTENCE_CONFIG, found, expected));
+                findings.problems.push(differs("the use of the chat template", TRANSFORMER_SETTINGS, found, expected));
             }
         }
         if !exported.has_config {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{CONFIG, MODULES, TOKENIZER_JSON};
 use lockstep_files::{folder_of, read_json};
 use lockstep_models::Definition;
 use lockstep_text::Tokenizer;
@@ -14,7 +15,6 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::load::tokenizer_file_names;
-use super::{CONFIG, MODULES, TOKENIZER_JSON};
 use crate::opened::Opened;
 
 enum Contents {

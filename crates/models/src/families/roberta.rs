@@ -1,5 +1,6 @@
 //! RoBERTa: BERT with positions that skip padding, and other heads. XLM-RoBERTa and CamemBERT differ in name only.
 
+use lockstep_files::file_names::TOKENIZER_CONFIG;
 use lockstep_graph::{Dtype, Tensor};
 use lockstep_interface::Task::{self, *};
 use serde_json::Value;
@@ -61,7 +62,7 @@ fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
 
 /// The family's own tokenizers give no `token_type_ids`, but some models were trained with BERT's, which does.
 fn tokenizer_gives_segments(context: &Context<'_>) -> bool {
-    let settings = match context.description.settings("tokenizer_config.json") {
+    let settings = match context.description.settings(TOKENIZER_CONFIG) {
         Ok(settings) => settings,
         Err(error) => {
             context.config.fail(error);

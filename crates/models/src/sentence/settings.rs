@@ -3,9 +3,10 @@
 //! sentence-transformers ignores a key that it does not know in `config_sentence_transformers.json`, Dense and
 //! Normalize, and fails on one in the other modules. So does this.
 
-use lockstep_checkpoint::sentence::{DOWNLOAD_ARGUMENTS, MODEL_SETTINGS_FILE, MODULES_FILE, TRANSFORMER_SETTINGS_FILE};
+use lockstep_checkpoint::sentence::DOWNLOAD_ARGUMENTS;
 use lockstep_checkpoint::{Description, Json, Module, is_truthy, setting};
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use serde_json::{Value, json};
 
 use crate::activation::Activation;
@@ -109,10 +110,10 @@ impl<'d> Chain<'d> {
                 .with_hint(EXPORT_THE_TRUNK)
         };
         let [trunk, after_trunk @ ..] = &description.modules[..] else { return Err(no_pooling()) };
-        let transformer = SettingsFile { values: &trunk.config, path: description.path_of(TRANSFORMER_SETTINGS_FILE) };
+        let transformer = SettingsFile { values: &trunk.config, path: description.path_of(TRANSFORMER_SETTINGS) };
         check_task(trunk, &transformer)?;
-        let model_settings = description.settings(MODEL_SETTINGS_FILE)?;
-        let model = SettingsFile { values: &model_settings, path: description.path_of(MODEL_SETTINGS_FILE) };
+        let model_settings = description.settings(MODEL_SETTINGS)?;
+        let model = SettingsFile { values: &model_settings, path: description.path_of(MODEL_SETTINGS) };
         if model_settings.get("model_type").is_some_and(|kind| kind != "SentenceTransformer") {
             return Err(model.refuse("model_type", "is not implemented"));
         }
@@ -282,7 +283,7 @@ fn torch_activation(class: &str) -> Option<Activation> {
 
 fn unknown_module(module: &Module) -> Error {
     Error::input(format!("the module {} is not implemented in this place", module.kind))
-        .within(MODULES_FILE)
+        .within(MODULES)
         .with_hint(EXPORT_THE_TRUNK)
 }
 

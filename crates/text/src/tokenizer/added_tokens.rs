@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::TOKENIZER_CONFIG;
 use lockstep_files::read_json;
 use serde_json::Value;
 use tokenizers::{AddedToken, AddedVocabulary};
 
 use super::class::Class;
-use super::config::{Files, SPECIAL_TOKEN_KEYS, TOKENIZER_CONFIG, TokenizerConfig, Version, parse_token};
+use super::config::{Files, SPECIAL_TOKEN_KEYS, TokenizerConfig, Version, parse_token};
 use super::guarded;
 
 const MAX_SENTINELS: u64 = 1 << 12;

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::TOKENIZER_CONFIG;
 use lockstep_files::is_truthy;
 use lockstep_files::read_json;
 use serde_json::{Map, Value};
@@ -18,8 +19,6 @@ pub type Json = Map<String, Value>;
 /// A model's files, by their conventional names.
 pub type Files = BTreeMap<String, PathBuf>;
 
-pub const TOKENIZER_JSON: &str = "tokenizer.json";
-pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 
 /// In the order in which transformers gives ids to those that the vocabulary lacks.

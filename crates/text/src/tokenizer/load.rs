@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{TOKENIZER_JSON, TRANSFORMER_SETTINGS};
 use lockstep_files::read_text;
 use serde_json::Value;
 use tokenizers::normalizers::NormalizerWrapper;
@@ -10,8 +11,8 @@ use tokenizers::{PaddingDirection, TruncationDirection};
 
 use super::chat::{self, ChatTemplate};
 use super::class::Class;
-use super::config::{Files, Json, SPECIAL_TOKEN_KEYS, TOKENIZER_JSON, TokenizerConfig, Version, unimplemented_key};
-use super::sentence::{SENTENCE_CONFIG, SentenceConfig};
+use super::config::{Files, Json, SPECIAL_TOKEN_KEYS, TokenizerConfig, Version, unimplemented_key};
+use super::sentence::SentenceConfig;
 use super::vocabulary::VocabularyFile;
 use super::{Baked, Tokenizer, guarded, invalid, overrides};
 
@@ -101,7 +102,7 @@ impl TokenizerSource<'_> {
     /// A reading that fails is left out, since nobody can have it in use.
     pub fn other_readings(&self) -> OtherReadings {
         let mut files = self.files.clone();
-        files.remove(SENTENCE_CONFIG);
+        files.remove(TRANSFORMER_SETTINGS);
         let plain = TokenizerSource { files: &files, ..*self };
         let file = files.get(TOKENIZER_JSON).and_then(|path| Tokenizer::from_file(path).ok());
 
@@ -230,8 +231,10 @@ impl TokenizerSource<'_> {
                 return Err(unimplemented_key("sanitize_control_tokens"));
             }
             let Some(source) = &tokenizer.chat_source else {
-                return Err(Error::input(format!("{SENTENCE_CONFIG} asks for a chat template, and there is none"))
-                    .with_hint("put the model's chat_template.jinja beside its tokenizer"));
+                return Err(Error::input(format!(
+                    "{TRANSFORMER_SETTINGS} asks for a chat template, and there is none"
+                ))
+                .with_hint("put the model's chat_template.jinja beside its tokenizer"));
             };
             tokenizer.chat = Some(ChatTemplate::new(source, options, config)?);
         }

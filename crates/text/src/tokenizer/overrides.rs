@@ -1,6 +1,7 @@
 //! What transformers changes in a `tokenizer.json` as it loads one.
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::TOKENIZER_CONFIG;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::models::unigram::Unigram;
@@ -10,7 +11,7 @@ use tokenizers::{Model, ModelWrapper, Tokenizer};
 
 use super::added_tokens::AddedTokens;
 use super::class::{Algorithm, Class};
-use super::config::{Files, SPECIAL_TOKEN_KEYS, TOKENIZER_CONFIG, TokenizerConfig, Version, unimplemented_key};
+use super::config::{Files, SPECIAL_TOKEN_KEYS, TokenizerConfig, Version, unimplemented_key};
 use super::pipeline::{self, Pipeline};
 use super::{guarded, invalid};
 

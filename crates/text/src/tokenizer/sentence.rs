@@ -1,6 +1,7 @@
 //! What sentence-transformers does to a tokenizer, and to a text before it is encoded.
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
 use lockstep_files::is_truthy;
 use serde_json::Value;
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
@@ -8,8 +9,6 @@ use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use super::config::{Files, Json, TokenizerConfig, read_optional};
 use super::invalid;
 
-pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
-const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 /// Arguments of a tokenizer that only say where its files are fetched from.
 const HUB_ARGUMENTS: [&str; 6] =
     ["subfolder", "token", "cache_dir", "revision", "local_files_only", "trust_remote_code"];
@@ -38,7 +37,7 @@ pub struct ChatOptions {
 
 impl SentenceConfig {
     pub fn read(files: &Files) -> Result<Self> {
-        let stored = Value::Object(read_optional(files, SENTENCE_CONFIG)?);
+        let stored = Value::Object(read_optional(files, TRANSFORMER_SETTINGS)?);
         let arguments = stored.get("tokenizer_args").unwrap_or(&stored["processor_kwargs"]);
         let mut tokenizer_arguments = arguments.as_object().cloned().unwrap_or_default();
         tokenizer_arguments.retain(|key, _| !HUB_ARGUMENTS.contains(&key.as_str()));
@@ -74,7 +73,7 @@ impl SentenceConfig {
             variables,
         });
         Ok(Self {
-            exists: files.contains_key(SENTENCE_CONFIG),
+            exists: files.contains_key(TRANSFORMER_SETTINGS),
             max_length,
             lowercases: is_truthy(&stored["do_lower_case"]),
             tokenizer_arguments,
@@ -123,6 +122,6 @@ fn lowercases(normalizer: &NormalizerWrapper) -> bool {
 }
 
 fn unimplemented(setting: &str) -> Error {
-    Error::input(format!("{setting} in {SENTENCE_CONFIG} is not implemented"))
+    Error::input(format!("{setting} in {TRANSFORMER_SETTINGS} is not implemented"))
         .with_hint("remove it from a copy of the folder, and apply it where you tokenize")
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::SENTENCEPIECE;
 use lockstep_files::{read_json, read_text};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::models::wordpiece::WordPiece;
@@ -37,8 +38,7 @@ impl<'a> VocabularyFile<'a> {
     /// The file that `class` reads, or else any other.
     pub fn find(files: &'a Files, class: Class) -> Option<Self> {
         let first_of = |names: &[&str]| names.iter().find_map(|name| files.get(*name)).map(|path| path.as_path());
-        let sentencepiece = first_of(&["spiece.model", "sentencepiece.bpe.model", "spm.model", "tokenizer.model"])
-            .map(Self::SentencePiece);
+        let sentencepiece = first_of(&SENTENCEPIECE).map(Self::SentencePiece);
         let byte_level = first_of(&["vocab.json", "encoder.json"]).map(Self::ByteLevel);
         let word_piece = first_of(&["vocab.txt"]).map(Self::WordPiece);
         let preferred = match class.algorithm() {

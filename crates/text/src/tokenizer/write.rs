@@ -1,11 +1,10 @@
 //! From a tokenizer to an export's files.
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::{TOKENIZER_CONFIG, TOKENIZER_JSON};
 use tokenizers::AddedVocabulary;
 
-use super::config::{
-    Files, Json, SPECIAL_TOKEN_KEYS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON, unimplemented_key,
-};
+use super::config::{Files, Json, SPECIAL_TOKEN_KEYS, SPECIAL_TOKENS_MAP, unimplemented_key};
 use super::{Tokenizer, guarded};
 
 impl Tokenizer {
