@@ -50,13 +50,20 @@ pub struct Abilities {
 /// How a reference computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Arithmetic {
-    /// f32 on the fastest kernels, which round more, and perhaps with no true values at padding. It can pass an export,
-    /// but never fails one.
+    /// f32 on the fastest kernels, which round more. It can pass an export, but never fails one.
     Fast,
+    /// The same, and perhaps with no true values at padding. Nothing but a verdict may be taken from it.
+    FastAtRealTokens,
     /// f32 on the kernels that PyTorch uses.
     #[default]
     Single,
     Double,
+}
+
+impl Arithmetic {
+    pub fn is_fast(self) -> bool {
+        matches!(self, Self::Fast | Self::FastAtRealTokens)
+    }
 }
 
 /// The value at the end of one of a model's modules.

@@ -6,7 +6,7 @@ use std::{fs, thread};
 use lockstep_error::{Error, Result};
 use lockstep_models::Request;
 use lockstep_onnx::Value;
-use lockstep_session::Export;
+use lockstep_session::{Export, SUBFOLDER};
 use lockstep_verify::Precisions;
 use lockstep_verify::report::Report;
 
@@ -125,7 +125,7 @@ impl<'a> Job<'a> {
         let Self { opened, metadata, layout, input_ids, proof } = self;
         let graph_folder = match layout {
             Layout::Flat => folder.to_owned(),
-            Layout::Hub => folder.join("onnx"),
+            Layout::Hub => folder.join(SUBFOLDER),
         };
         thread::scope(|scope| {
             let graphs = scope.spawn(|| write_graphs(opened, &metadata, &graph_folder));
@@ -150,7 +150,7 @@ impl<'a> Job<'a> {
                 let mut export = Export::open(&graph_folder)?;
                 export.match_names(&metadata.options.renames)?;
                 if let Some(Preview { folder, staying }) = preview {
-                    export.folder = folder;
+                    export.use_companions_in(folder);
                     let (names, out) = (staying.join(", "), shown_as.display());
                     conversion
                         .warnings

@@ -30,7 +30,7 @@ pub fn inspect(model: &Model, style: PortStyle) -> Result<Value> {
     if Recording::is_at(path) {
         return Ok(describe_recording(&Recording::read(path)?));
     }
-    let has_graphs = path.join("onnx").is_dir() || !onnx_files(path).is_empty();
+    let has_graphs = path.join(lockstep_session::SUBFOLDER).is_dir() || !onnx_files(path).is_empty();
     if has_graphs && !holds_weights(path) {
         return Ok(match &Export::open(path)?.parts[..] {
             [only] => describe_part(only, style),

@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::Arithmetic;
+
 use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from, tune_for_tensors};
 use lockstep_wire::{self as wire, Call, Named, Reply};
 
@@ -78,8 +78,9 @@ impl Process {
             let mut command = Command::new(&launch.program);
             load_libtorch_from(&mut command, &launch.libtorch);
             command.arg(wire::BUILD).args(launch.threads.map(|threads| threads.to_string()));
-            // Idle OpenMP threads would spin for long, and take the cores from ONNX Runtime.
-            command.env("GOMP_SPINCOUNT", "5000").env("KMP_BLOCKTIME", "1");
+            // An idle OpenMP thread spins for about 2 ms. Waking one between two operators can cost more than they do,
+            // and the usual time would take the cores from ONNX Runtime.
+            command.env("GOMP_SPINCOUNT", "100000").env("KMP_BLOCKTIME", "1");
             tune_for_tensors(&mut command);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
             let (requests, replies) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
@@ -99,7 +100,7 @@ impl Process {
     pub fn call(&mut self, call: &Call, batches: &[Named]) -> Result<Vec<Named>> {
         match wire::send(&mut self.requests, call, batches).and_then(|()| wire::receive::<Reply>(&mut self.replies)) {
             Ok((Ok(served), batches)) => {
-                if let Call::Run { arithmetic: Arithmetic::Fast, .. } = call {
+                if matches!(call, Call::Run { arithmetic, .. } if arithmetic.is_fast()) {
                     match served.without_onednn {
                         None => tracing::info!("libtorch ran its linear layers on oneDNN"),
                         Some(cause) => tracing::info!("libtorch ran its linear layers without oneDNN: {cause}"),

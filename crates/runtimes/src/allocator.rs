@@ -5,6 +5,8 @@ use std::process::Command;
 
 const VARIABLE: &str = "GLIBC_TUNABLES";
 const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1";
+/// All threads and all sizes share one heap, which shrinks only once a gigabyte is free. So what is freed is used again.
+const ONE_HEAP: &str = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824";
 
 /// Also keeps freed tensors' memory for the next ones, for a process that has no arena of its own.
 pub fn tune_for_tensors(command: &mut Command) {
@@ -14,11 +16,16 @@ pub fn tune_for_tensors(command: &mut Command) {
     );
 }
 
-/// Replaces this process with one that has huge pages, unless the user tunes glibc. If it cannot, this one goes on.
+/// Replaces this process with one that has huge pages and one heap, unless the user tunes glibc. If it cannot, this one goes on.
 pub fn restart_with_huge_pages() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     if let (None, Ok(program)) = (std::env::var_os(VARIABLE), std::env::current_exe()) {
         use std::os::unix::process::CommandExt;
-        drop(Command::new(program).args(std::env::args_os().skip(1)).env(VARIABLE, HUGE_PAGES).exec());
+        drop(
+            Command::new(program)
+                .args(std::env::args_os().skip(1))
+                .env(VARIABLE, format!("{HUGE_PAGES}:{ONE_HEAP}"))
+                .exec(),
+        );
     }
 }

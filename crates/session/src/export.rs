@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::{CONFIG, TOKENIZER_JSON};
+use lockstep_files::file_names::{CONFIG, SENTENCEPIECE, TOKENIZER_JSON};
 use lockstep_files::folder_of;
 use lockstep_interface::{Arrays, Backend, Precision, Stage, names};
 use ort::session::Session;
@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use crate::{Part, Runtime, layout, onnx_files};
 
 /// The subfolder in which transformers.js and sentence-transformers look for ONNX files.
-const SUBFOLDER: &str = "onnx";
+pub const SUBFOLDER: &str = "onnx";
 
 pub struct Export {
     /// Where its config and tokenizer are.
@@ -79,9 +79,14 @@ impl Export {
         } else {
             (folder_of(&absolute), Some(home))
         };
-        let describes_model = |folder: &&Path| [CONFIG, TOKENIZER_JSON].iter().any(|name| folder.join(name).is_file());
-        let second_folder = second_folder.filter(describes_model).map(Path::to_owned);
+        let second_folder = second_folder.filter(|folder| describes_model(folder)).map(Path::to_owned);
         Ok(Self { folder: folder.to_owned(), second_folder, parts })
+    }
+
+    /// Takes the config and the tokenizer to be those in another `folder`, and in its subfolder for ONNX files.
+    pub fn use_companions_in(&mut self, folder: PathBuf) {
+        self.second_folder = Some(folder.join(SUBFOLDER)).filter(|inner| describes_model(inner));
+        self.folder = folder;
     }
 
     /// Every folder from which a consumer may take its config and tokenizer.
@@ -165,6 +170,13 @@ impl Backend for Loaded<'_> {
         let place = self.export.place(stage);
         self.export.parts[place].run(&mut self.sessions[place], inputs)
     }
+}
+
+fn describes_model(folder: &Path) -> bool {
+    [CONFIG, TOKENIZER_JSON, "vocab.txt", "vocab.json"]
+        .iter()
+        .chain(&SENTENCEPIECE)
+        .any(|name| folder.join(name).is_file())
 }
 
 fn file_names(files: &[PathBuf]) -> Vec<String> {

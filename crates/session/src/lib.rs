@@ -14,7 +14,7 @@ mod tables;
 mod values;
 
 pub use binding::Binding;
-pub use export::{Export, Loaded};
+pub use export::{Export, Loaded, SUBFOLDER};
 pub use generate::{Generation, Sampling};
 pub use layout::onnx_files;
 pub use part::Part;

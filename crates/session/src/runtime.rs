@@ -48,6 +48,10 @@ pub struct Runtime {
     pub threads: Option<usize>,
     /// Whether weights are mapped, and loaded on all threads. A session computes the same either way.
     pub(crate) loads_quickly: bool,
+    /// Whether a session keeps a second copy of each matrix, in the order in which its products read it.
+    packs_weights: bool,
+    /// Whether a session keeps the memory of its tensors for its later runs.
+    has_arena: bool,
     /// The library, in words.
     pub name: String,
 }
@@ -74,12 +78,22 @@ impl Runtime {
                 loaded.insert((library.to_owned(), environment)).1.clone()
             }
         };
-        Ok(Self { environment, level, threads, loads_quickly: true, name })
+        Ok(Self { environment, level, threads, loads_quickly: true, packs_weights: true, has_arena: true, name })
     }
 
     /// The same, without optimisations.
     pub fn unoptimised(&self) -> Self {
         Self { level: Level::None, ..self.clone() }
+    }
+
+    /// The same, packing each matrix anew in every product. That halves its memory, and sums in another order.
+    pub fn without_packed_weights(&self) -> Self {
+        Self { packs_weights: false, ..self.clone() }
+    }
+
+    /// The same, taking memory from the process's own heap. It computes the same.
+    pub fn without_arena(&self) -> Self {
+        Self { has_arena: false, ..self.clone() }
     }
 
     /// The same, loading a file as a user's program does.
@@ -101,6 +115,10 @@ impl Runtime {
         let builder = builder.with_config_entry("session.force_spinning_stop", "1")?;
         let builder =
             builder.with_config_entry("session.prepack.enable_parallel", if self.loads_quickly { "1" } else { "0" })?;
+        let builder =
+            builder.with_config_entry("session.disable_prepacking", if self.packs_weights { "0" } else { "1" })?;
+        let cpu = ort::ep::CPU::default().with_arena_allocator(self.has_arena).build();
+        let builder = builder.with_execution_providers([cpu])?.with_memory_pattern(self.has_arena)?;
         Ok(builder.with_intra_threads(self.threads.unwrap_or(0))?)
     }
 }

@@ -57,7 +57,7 @@ pub fn product(
     arithmetic: Arithmetic,
 ) -> std::result::Result<Tensor, TchError> {
     // Over twice as fast on AMD's processors. Not every libtorch is built with it.
-    if arithmetic == Arithmetic::Fast {
+    if arithmetic.is_fast() {
         match on_onednn(x, weight, bias, layout) {
             Ok(y) => return Ok(y),
             Err(cause) => ONEDNN_FAILURE.set(Some(cause.to_string())),

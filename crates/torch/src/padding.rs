@@ -1,9 +1,9 @@
-//! Spares [`Arithmetic::Fast`](lockstep_interface::Arithmetic::Fast) the linear layers' work on long runs of padding.
+//! Spares the linear layers their work on long runs of padding.
 //!
-//! No output that counts should read a padded token. Should one do so, it reads [`FILLER`] and disagrees with the
-//! export, and the case is then computed in full. So this can cost time, but cannot pass a wrong export.
+//! Few models read a padded token. One that does reads [`FILLER`] and disagrees with the export, and the case is then
+//! computed in full. So this can cost time, but cannot pass a wrong export.
 
-use lockstep_graph::Type;
+use lockstep_graph::{Graph, Op, Type};
 use lockstep_interface::{Array, Facts, Meaning, Port, Stage};
 use lockstep_wire::Named;
 use tch::Tensor;
@@ -12,6 +12,12 @@ use crate::Result;
 
 /// Not zero, which is what an export may have at the tokens that it skips.
 const FILLER: f64 = 3.0;
+
+/// Whether some attention has no mask for it, as where an encoder-decoder feeds its decoder the same padded text.
+pub fn is_attended_to(graph: &Graph, stage: Stage) -> bool {
+    stage == Stage::Whole
+        && graph.nodes.iter().any(|node| matches!(&node.op, Op::Attention(attention) if !attention.masked))
+}
 
 /// The vectors of one batch that have to be computed.
 pub struct RealTokens {

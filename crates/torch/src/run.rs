@@ -6,7 +6,7 @@ use lockstep_wire::Named;
 use tch::Tensor;
 
 use crate::interpret::{self, Batch};
-use crate::padding::RealTokens;
+use crate::padding::{self, RealTokens};
 use crate::weights::{WeightBytes, Weights};
 use crate::{Result, linear};
 
@@ -28,7 +28,8 @@ pub fn run(
     wanted.iter().for_each(|(_, id)| last_use[*id] = None);
 
     let mut batches = inputs.iter().map(|inputs| Batch::new(graph, inputs, arithmetic)).collect::<Result<Vec<_>>>()?;
-    let mut run = Run { graph, weights, arithmetic, stage, inputs, values: Vec::new() };
+    let skips_padding = arithmetic == Arithmetic::FastAtRealTokens && !padding::is_attended_to(graph, stage);
+    let mut run = Run { graph, weights, arithmetic, skips_padding, stage, inputs, values: Vec::new() };
     for (id, node) in graph.nodes.iter().enumerate() {
         let values = run.node(node, &mut batches)?;
         run.values.push(values);
@@ -46,6 +47,7 @@ struct Run<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     arithmetic: Arithmetic,
+    skips_padding: bool,
     stage: Stage,
     /// Of each batch.
     inputs: &'a [Named],
@@ -65,9 +67,9 @@ impl Run<'_> {
     fn linear(&self, x: Id, weight: &WeightBytes, bias: Option<&WeightBytes>, layout: Layout) -> Result<Vec<Tensor>> {
         let (mut vectors, mut packings) = (Vec::new(), Vec::new());
         for (value, inputs) in self.values[x].iter().zip(self.inputs) {
-            let real = match self.arithmetic {
-                Arithmetic::Fast => RealTokens::of(&self.graph.nodes[x].ty, &value.size(), self.stage, inputs)?,
-                _ => None,
+            let real = match self.skips_padding {
+                true => RealTokens::of(&self.graph.nodes[x].ty, &value.size(), self.stage, inputs)?,
+                false => None,
             };
             vectors.push(real.as_ref().map_or_else(|| Ok(value.shallow_clone()), |real| real.pack(value))?);
             packings.push(real);

@@ -42,9 +42,9 @@ impl<'a> Prepared<'a> {
                 return Ok(());
             }
         };
-        for (mut case, expected) in check.plan.cases.clone().into_iter().zip(expected) {
+        for (mut case, mut expected) in check.plan.cases.clone().into_iter().zip(expected) {
             let actual = findings.run_export(&mut case, export);
-            let outcomes = check.compare(&mut findings, &mut case, &expected, &actual)?;
+            let outcomes = check.compare(&mut findings, &mut case, &mut expected, &actual)?;
             findings.add(&case, outcomes);
             if case.kind == CaseKind::Cache {
                 findings.compare_continuations(&expected, &actual);
@@ -66,7 +66,7 @@ impl<'a> LiveCheck<'a> {
     /// Computes the reference's side, which needs no export yet.
     pub fn prepare(mut self) -> Result<Prepared<'a>> {
         let mut cases = std::mem::take(&mut self.plan.cases);
-        let expected = self.run_reference(&mut cases, Arithmetic::Fast)?;
+        let expected = self.run_reference(&mut cases, Arithmetic::FastAtRealTokens)?;
         // A run may have added generated tokens.
         self.plan.cases = cases;
         // It is needed again only for samples or after a failure, and the export needs the memory.
@@ -86,16 +86,16 @@ impl<'a> LiveCheck<'a> {
         Ok(self.run_reference(slice::from_mut(case), arithmetic)?.into_iter().flatten().collect())
     }
 
-    /// Measures a case against the reference's `fast` result. What fails that way gets the reference's plain f32, and
-    /// what is still beyond the tolerance its f64 too.
+    /// Measures a case against the `expected` result of a fast run. What fails that way gets the reference's plain f32,
+    /// which then takes the place of `expected`, and what is still beyond the tolerance its f64 too.
     pub(crate) fn compare(
         &mut self,
         findings: &mut Findings<'a>,
         case: &mut Case,
-        fast: &[Step],
+        expected: &mut Vec<Step>,
         actual: &[Step],
     ) -> Result<Vec<Outcome<'a>>> {
-        let outcomes = self.measure_steps(findings, case, fast, actual, None)?;
+        let outcomes = self.measure_steps(findings, case, expected, actual, None)?;
         if case.kind == CaseKind::Plain && !self.has_rounding_baseline {
             findings.set_baselines(&outcomes);
         }
@@ -104,8 +104,8 @@ impl<'a> LiveCheck<'a> {
         }
 
         tracing::info!("{} does not pass at once, so the reference computes it again without shortcuts", case.name);
-        let plain = self.run_case(case, Arithmetic::Single)?;
-        let outcomes = self.measure_steps(findings, case, &plain, actual, None)?;
+        *expected = self.run_case(case, Arithmetic::Single)?;
+        let outcomes = self.measure_steps(findings, case, expected, actual, None)?;
         let is_beyond_tolerance = |outcome: &Outcome<'_>| {
             matches!(findings.rule(outcome.stage, outcome.port), Rule::Elementwise(_))
                 && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
@@ -115,7 +115,7 @@ impl<'a> LiveCheck<'a> {
         }
 
         let exact = self.run_case(case, Arithmetic::Double)?;
-        let outcomes = self.measure_steps(findings, case, &plain, actual, Some(&exact))?;
+        let outcomes = self.measure_steps(findings, case, expected, actual, Some(&exact))?;
         if !findings.all_pass(&outcomes) && !self.has_rounding_baseline {
             self.add_rounding_baseline(findings)?;
         }

@@ -102,7 +102,7 @@ fn passes<'a>(
     findings: &mut Findings<'a>,
 ) -> Result<bool> {
     let Ok(actual) = case.run(export, check.plan.interface) else { return Ok(false) };
-    let expected = check.run_case(case, Arithmetic::Fast)?;
-    let outcomes = check.compare(findings, case, &expected, &actual)?;
+    let mut expected = check.run_case(case, Arithmetic::Fast)?;
+    let outcomes = check.compare(findings, case, &mut expected, &actual)?;
     Ok(findings.all_pass(&outcomes))
 }

@@ -150,9 +150,9 @@ impl Stream<'_, '_> {
         let (interface, mut readings) = (self.check.plan.interface, Vec::new());
         for mut case in self.check.plan.users_cases("samples", batch.iter().map(|row| row.tokens.clone()).collect())? {
             (case.text, case.is_batch_of_samples) = (Some(text.into()), true);
-            let expected = self.check.run_case(&mut case, Arithmetic::Fast)?;
+            let mut expected = self.check.run_case(&mut case, Arithmetic::Fast)?;
             let actual = self.findings.run_export(&mut case, self.export);
-            let outcomes = self.check.compare(self.findings, &mut case, &expected, &actual)?;
+            let outcomes = self.check.compare(self.findings, &mut case, &mut expected, &actual)?;
             let is_readable = !actual.is_empty() && outcomes.iter().all(|outcome| outcome.measured.is_ok());
             self.findings.add(&case, outcomes);
             if !is_readable {

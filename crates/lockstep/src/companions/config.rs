@@ -17,8 +17,9 @@ use crate::opened::Opened;
 /// What consumers read of any model's config. Each is compared where both configs state it.
 const LIMIT_KEYS: [&str; 3] = ["max_position_embeddings", "n_positions", "pad_token_id"];
 /// What they read of a model that generates, to start, to stop and to lay out the cache.
-const DECODER_KEYS: [&str; 19] = [
+const DECODER_KEYS: [&str; 20] = [
     "model_type",
+    "sliding_window",
     "bos_token_id",
     "eos_token_id",
     "decoder_start_token_id",

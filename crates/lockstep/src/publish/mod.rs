@@ -75,10 +75,13 @@ impl Staging {
     ) -> Result<Self> {
         let name = format!("{STAGING_PREFIX}{}", std::process::id());
         let turn = Turn::wait_for(destination, &name).map_err(|cause| Error::writing(destination, cause))?;
+        let source_folder = if source.is_file() { folder_of(source) } else { source };
         let staging = Self {
             destination: destination.to_owned(),
             source_files: source_files.filter_map(|path| path.canonicalize().ok()).collect(),
-            is_in_place: source.canonicalize().is_ok_and(|source| destination.canonicalize().ok() == Some(source)),
+            is_in_place: source_folder
+                .canonicalize()
+                .is_ok_and(|source| destination.canonicalize().ok() == Some(source)),
             force,
             digests: Digests::default(),
             turn,

@@ -134,10 +134,13 @@ impl Planner<'_> {
     /// The files that consumers read, that `plan` leaves in the destination, and that the export does not have as they are.
     pub fn staying_companions(&self, plan: &PublishPlan) -> Result<Vec<String>> {
         let mut staying = Vec::new();
-        for name in companions::file_names().filter(|name| self.destination.join(name).is_file()) {
+        // Consumers of a graph in the subfolder may look beside it first.
+        let places = LAYOUTS.into_iter().filter(|place| self.staged.join(place).is_dir());
+        let names = places.flat_map(|place| companions::file_names().map(move |name| format!("{place}{name}")));
+        for name in names.filter(|name| self.destination.join(name).is_file()) {
             let goes = plan.journal.displaced.iter().any(|displaced| displaced.name == name);
-            if !goes && !self.is_identical(name)? {
-                staying.push(name.to_owned());
+            if !goes && !self.is_identical(&name)? {
+                staying.push(name);
             }
         }
         Ok(staying)

@@ -3,7 +3,7 @@
 use std::thread::{self, ScopedJoinHandle};
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Backend, Interface, Meaning, Reference};
+use lockstep_interface::{Backend, Interface, Meaning, Precision, Reference};
 use lockstep_onnx::Value;
 use lockstep_reference::Libtorch;
 use lockstep_session::{Export, Part, Runtime};
@@ -15,7 +15,9 @@ use crate::opened::Opened;
 use crate::{CheckOptions, companions, engines};
 
 /// So small an export loads while libtorch starts. A larger one waits, and reuses the memory that libtorch frees.
-const LOADS_EARLY_UP_TO: u64 = 128 << 20;
+const SMALL_EXPORT_BYTES: u64 = 128 << 20;
+/// Above this, the memory for a packed copy of the weights costs more than the built-in cases gain by it.
+const LARGE_EXPORT_BYTES: u64 = 768 << 20;
 
 /// Both runtimes are found, and libtorch is already loading.
 pub(crate) struct Proof<'a> {
@@ -36,7 +38,8 @@ impl<'a> Proof<'a> {
         precisions: Precisions,
     ) -> Result<Self> {
         let (reference, interface) = start_reference(opened, options)?;
-        let runtime = engines::onnx_runtime(&options.runtime, opened.source.progress)?;
+        // Each case has other sizes, and can use the memory of the results that were compared before it.
+        let runtime = engines::onnx_runtime(&options.runtime, opened.source.progress)?.without_arena();
         Ok(Self { opened, settings, reference, interface, runtime, precisions })
     }
 
@@ -55,7 +58,7 @@ impl<'a> Proof<'a> {
         self.interface.leave_cache_empty();
     }
 
-    /// The reference computes while `export` gets the export ready. `ids` is how that will declare `input_ids`.
+    /// libtorch loads while `export` gets the export ready. `ids` is how that will declare `input_ids`.
     pub fn run(
         self,
         ids: Option<&Value>,
@@ -67,9 +70,10 @@ impl<'a> Proof<'a> {
         report.left_out = opened.left_out();
         let tables = reference.tables();
         let check = LiveCheck::new(Plan::new(&interface, ids, tokenizer, &settings)?, &mut reference);
+        // libtorch's threads wait for each other after every operator, so they lose more than the writing would take.
+        let mut export = export()?;
         thread::scope(|scope| {
             let prepared = scope.spawn(move || check.prepare());
-            let mut export = export()?;
             super::bind_outputs(&mut export, &interface, report)?;
             let subject = Subject { export: &export, runtime: &runtime, precisions };
             for folder in export.folders() {
@@ -77,14 +81,30 @@ impl<'a> Proof<'a> {
             }
             lockstep_verify::check_tables(&tables, subject, &settings, report)?;
 
-            let is_small = export.parts.iter().map(Part::size).sum::<u64>() <= LOADS_EARLY_UP_TO;
-            let early = is_small.then(|| export.load(&runtime));
+            let early = runtime_for_early_load(subject, &settings).map(|runtime| export.load(&runtime));
             let prepared = joined(prepared)?;
             let mut loaded = early.unwrap_or_else(|| export.load(&runtime));
             let loaded = loaded.as_mut().map(|loaded| loaded as &mut dyn Backend).map_err(|error| error.clone());
             prepared.check(subject, loaded, report)
         })
     }
+}
+
+/// Nothing if the export would take much memory while the reference still has its own.
+fn runtime_for_early_load(subject: Subject<'_>, settings: &Settings) -> Option<Runtime> {
+    let Subject { export, runtime, precisions } = subject;
+    let bytes: u64 = export.parts.iter().map(Part::size).sum();
+    if bytes <= SMALL_EXPORT_BYTES {
+        return Some(runtime.clone());
+    }
+    let has_few_calls = settings.samples.is_none() && !export.has_cache();
+    // In a smaller type, packing may choose other kernels.
+    let is_plain = precisions.whole == Precision::Fp32 && export.parts.iter().all(Part::is_by_lockstep);
+    if bytes > LARGE_EXPORT_BYTES && has_few_calls && is_plain {
+        tracing::info!("ONNX Runtime keeps no packed copy of the weights");
+        return Some(runtime.without_packed_weights());
+    }
+    None
 }
 
 /// The reference, already starting, and what it can be asked.

@@ -259,3 +259,14 @@ fn files_that_stay_in_the_folder_are_checked_with_the_export() {
     let stdout = sandbox.run(1, r#"convert model model --set id2label=["a","b","c"]"#).stdout;
     assert!(stdout.contains("id2label"), "{stdout}");
 }
+
+/// A live check takes our own tokenizer files as they are, and a recording loads them again.
+#[test]
+fn each_familys_folder_reads_back_as_its_source() {
+    for folder in crate::support::folders_in("models") {
+        let (sandbox, model) = (Sandbox::new(), folder.display());
+        sandbox.run(0, &format!("convert {model} out --no-verify"));
+        sandbox.run(0, &format!("record {model} r.safetensors --longest 8"));
+        sandbox.run(0, "verify r.safetensors out");
+    }
+}

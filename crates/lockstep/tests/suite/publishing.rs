@@ -348,3 +348,20 @@ fn a_disk_without_room_is_exit_3_and_leaves_no_partial_file() {
     assert!(expect(3, limited.current_dir(sandbox.path(""))).stderr.contains("cannot write"));
     assert!(!sandbox.path("out").exists());
 }
+
+#[test]
+fn a_checkpoints_config_stays_when_its_weights_file_is_named() {
+    let sandbox = Sandbox::with_model("models/bert");
+    let original = sandbox.read("model/config.json");
+    sandbox.write("other/config.json", [&original[..], b"\n\n"].concat());
+    sandbox.run(0, "convert model/model.safetensors model --config other --force --no-verify");
+    assert_eq!(sandbox.read("model/config.json"), original);
+}
+
+#[test]
+fn a_config_that_stays_beside_the_graph_is_checked() {
+    let sandbox = Sandbox::with_model("models/bert");
+    sandbox.write("out/onnx/config.json", sandbox.read("model/config.json"));
+    sandbox.edit_json("out/onnx/config.json", |config| config["id2label"]["0"] = "another".into());
+    assert!(sandbox.run(1, "convert model out --layout hub --longest 8").stdout.contains("id2label"));
+}

@@ -60,14 +60,27 @@ fn skipping_long_padding_changes_no_real_token() {
         let request = Request { task: Some(Task::FeatureExtraction), ..Request::default() };
         let graphs = lockstep_models::define(&checkpoint, &request).unwrap().graphs;
         let mut libtorch = support::libtorch(&graphs, &checkpoint.weights);
-        let [fast, full] = [Arithmetic::Fast, Arithmetic::Single].map(|arithmetic| {
+        let [fast, full] = [Arithmetic::FastAtRealTokens, Arithmetic::Single].map(|arithmetic| {
             libtorch.set_arithmetic(arithmetic);
             libtorch.run(Stage::Whole, &inputs).unwrap()[names::LAST_HIDDEN_STATE].to_f32()
         });
         let gaps = (&fast - &full).mapv(f32::abs);
         let differs = |real| gaps.indexed_iter().any(|(at, &gap)| is_real(at[0], at[1]) == real && gap > 1e-4);
-        assert!(!differs(true) && differs(false), "{folder:?}");
+        // BART's decoder reads the padding, so there it is computed.
+        assert!(!differs(true) && differs(false) != folder.ends_with("bart"), "{folder:?}");
     }
+}
+
+#[test]
+fn a_model_that_reads_its_padding_gets_true_metrics() {
+    let sandbox = Sandbox::with_model("variants/xlnet-mean");
+    sandbox.write("texts.txt", "the dog ".repeat(40) + &"\na cat".repeat(15));
+    let line = "convert model out --tokenizer @models/xlnet --samples texts.txt --atol 100 --report r.json";
+    sandbox.run(0, line);
+    let report = sandbox.json("r.json");
+    let samples = report["cases"].as_array().unwrap().last().unwrap();
+    assert!(samples["name"] == "samples" && samples["max_abs"].as_f64().unwrap() < 1e-4, "{samples}");
+    assert_eq!(report["agreement"]["top_label"], 1.0);
 }
 
 #[test]
@@ -79,10 +92,11 @@ fn weights_in_place_give_the_same_bits_as_a_plain_load() {
         let export = Export::open(&sandbox.path("out")).unwrap();
         assert!(export.parts.iter().all(|part| lockstep_onnx::with_weights_in_place(&part.path).is_some()));
         let interface = export.interface();
-        let [quick, plain] = [support::onnx_runtime(), support::onnx_runtime().loading_plainly()].map(|runtime| {
-            let (mut onnx, mut chain) = (export.load(&runtime).unwrap(), Chain::new(&interface));
-            [0, 1, 2].map(|seed| chain.step(&mut onnx, batch(2, 5, seed)).unwrap())
-        });
+        let [quick, plain] =
+            [support::onnx_runtime().without_arena(), support::onnx_runtime().loading_plainly()].map(|runtime| {
+                let (mut onnx, mut chain) = (export.load(&runtime).unwrap(), Chain::new(&interface));
+                [0, 1, 2].map(|seed| chain.step(&mut onnx, batch(2, 5, seed)).unwrap())
+            });
         assert!(quick[2].contains_key(names::LOGITS) && quick == plain, "{source}");
     }
 }
@@ -122,4 +136,18 @@ fn each_shortcut_says_which_way_it_went() {
     crate::patch::edit_model(&sandbox.path("out/model.onnx"), |model| model.producer_name = "x".into());
     let stderr = sandbox.run(0, "verify model out --longest 8 --verbose").stderr;
     assert!(stderr.contains("loads model.onnx plainly") && stderr.contains("onnxruntime"), "{stderr}");
+}
+
+#[test]
+fn weights_that_are_not_packed_give_the_same_but_for_rounding() {
+    let sandbox = Sandbox::with_model("models/bert");
+    sandbox.grow("intermediate_size", 600);
+    sandbox.run(0, "convert model out --no-verify --task feature-extraction");
+    let export = Export::open(&sandbox.path("out")).unwrap();
+    let [packed, unpacked] =
+        [support::onnx_runtime(), support::onnx_runtime().without_packed_weights()].map(|runtime| {
+            export.load(&runtime).unwrap().run(Stage::Whole, &batch(2, 5, 0)).unwrap()[names::LAST_HIDDEN_STATE]
+                .to_f32()
+        });
+    assert!((&packed - &unpacked).iter().all(|gap| gap.abs() < 1e-5));
 }

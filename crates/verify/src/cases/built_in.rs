@@ -114,6 +114,16 @@ impl<'p> BuiltIn<'p> {
             for (place, row) in rows.iter_mut().enumerate() {
                 row.token_type_ids = (0..row.len()).map(|at| i64::from(at > place)).collect();
             }
+            // Pairs are served padded, too.
+            for (row, (kind, side)) in
+                rows.iter_mut().zip([(CaseKind::RightPadding, Side::Right), (CaseKind::LeftPadding, Side::Left)])
+            {
+                let length = row.len();
+                if self.plan.allows(kind) && !self.plan.has_fixed_length() && length == PAIR_TOKENS {
+                    self.truncate(row, length - 1);
+                    row.pad(length, self.plan.pad_token, 0, side);
+                }
+            }
             self.add(Draft::new("several pairs", CaseKind::Pairs, rows))?;
         }
         if segments > 2 {
