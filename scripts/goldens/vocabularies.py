@@ -87,7 +87,8 @@ def write(family: str, folder: Path) -> Any:
     if family in SETTINGS:
         (folder / "tokenizer_config.json").write_text(json.dumps(SETTINGS[family]) + "\n")
     hf.AutoConfig.for_model(family).save_pretrained(folder)
-    named = SETTINGS.get(family, {}).get("tokenizer_class")
+    # For Mistral, AutoTokenizer sets the named class aside, and that is what users get.
+    named = family != "mistral" and SETTINGS.get(family, {}).get("tokenizer_class")
     tokenizer = (getattr(hf, named) if named else hf.AutoTokenizer).from_pretrained(folder)
 
     texts = [*TEXTS, f"the {tokenizer.mask_token or tokenizer.eos_token} is late"]

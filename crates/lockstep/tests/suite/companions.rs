@@ -180,7 +180,7 @@ fn every_familys_export_loads_as_the_tokenizer_that_it_was_written_from() {
                     files: &description.files,
                     model_config: &description.config,
                     default_class: Some(family.tokenizer.default_class),
-                    imposed_class: None,
+                    imposed_class: family.tokenizer.imposed_class,
                     positions: None,
                     lowercase: None,
                 };

@@ -47,6 +47,8 @@ pub struct TokenizerConfig {
     pub version: Version,
     /// Whether the class adds further special tokens of its own where the files list none.
     pub adds_class_tokens: bool,
+    /// Whether the generic class is imposed on a bare SentencePiece model. It then treats spaces as that model says.
+    pub follows_sentencepiece_model: bool,
     /// Whether the model has a `tokenizer_config.json`, or sentence-transformers' arguments in its place.
     pub has_file: bool,
     /// That file's contents, with whatever was [set](Self::set) since.
@@ -65,6 +67,7 @@ impl TokenizerConfig {
             class: Class::Generic,
             version: Version::Unstated,
             adds_class_tokens: true,
+            follows_sentencepiece_model: false,
             has_file: false,
             contents: Json::new(),
             is_modified: false,

@@ -136,10 +136,10 @@ impl TokenizerSource<'_> {
             return Ok(Loaded::Unsupported { class });
         }
         config.class = self.class(stated_class.as_deref(), config.version);
-        // Another class has to read a bare vocabulary, but the imposed one still decides the side.
         let imposed = self.imposed_class.filter(|_| file_path.is_none() && config.version == Version::Five);
-        if let Some(imposed) = imposed.map(|name| Class::from_name(name).unwrap_or(Class::Generic)) {
-            config.set_if_absent("padding_side", if imposed.pads_left() { "left" } else { "right" });
+        if imposed.is_some_and(|name| Class::from_name(name).is_none_or(|class| class == Class::Generic)) {
+            config.follows_sentencepiece_model = true;
+            config.set_if_absent("padding_side", "right");
         }
         config.refuse_unimplemented()?;
 

@@ -87,18 +87,29 @@ impl Pipeline {
         Ok(Self { normalizer, pre_tokenizer: Some(pre_tokenizers_in_turn(splits)), decoder: metaspace.into() })
     }
 
+    /// For a model with byte fallback that no class adapts.
+    pub fn as_trained(config: &TokenizerConfig, character_map: Option<Precompiled>, spaces: Spaces) -> Result<Self> {
+        let mut steps: Vec<NormalizerWrapper> = character_map.into_iter().map(Into::into).collect();
+        if spaces.removes_extra {
+            steps.extend([replace_regex(r"\A +| +\z", "")?, replace_regex(" {2,}", " ")?]);
+        }
+        steps.push(replace_text(" ", &METASPACE.to_string())?);
+        let is_legacy = config.flag("legacy", true);
+        if spaces.adds_first && is_legacy {
+            // The pre-tokenizer adds none to a text that starts with one, and SentencePiece does.
+            steps.push(replace_regex(&format!(r"\A{METASPACE}"), &METASPACE.to_string().repeat(2))?);
+        }
+        let scheme = if is_legacy { PrependScheme::Always } else { PrependScheme::First };
+        Ok(Self {
+            normalizer: Some(normalizers::Sequence::new(steps).into()),
+            pre_tokenizer: spaces.adds_first.then(|| Metaspace::new(METASPACE, scheme, false).into()),
+            decoder: byte_fallback_decoder(spaces.adds_first)?,
+        })
+    }
+
     fn llama(config: &TokenizerConfig) -> Result<Self> {
         let adds_space = adds_prefix_space(config);
-        let mut decoding: Vec<DecoderWrapper> = vec![
-            Replace::new(METASPACE.to_string(), " ").map_err(invalid)?.into(),
-            decoders::byte_fallback::ByteFallback::new().into(),
-            decoders::fuse::Fuse::new().into(),
-        ];
-        if adds_space {
-            decoding.push(decoders::strip::Strip::new(' ', 1, 0).into());
-        }
-        let decoder = decoders::sequence::Sequence::new(decoding).into();
-
+        let decoder = byte_fallback_decoder(adds_space)?;
         if config.version == Version::Four && config.flag("legacy", true) {
             let mut steps = Vec::new();
             if adds_space {
@@ -117,6 +128,24 @@ impl Pipeline {
         tokenizer.with_pre_tokenizer(self.pre_tokenizer).with_decoder(Some(self.decoder));
         Ok(())
     }
+}
+
+/// What a SentencePiece model does with spaces.
+pub struct Spaces {
+    pub adds_first: bool,
+    pub removes_extra: bool,
+}
+
+fn byte_fallback_decoder(strips_first_space: bool) -> Result<DecoderWrapper> {
+    let mut steps: Vec<DecoderWrapper> = vec![
+        Replace::new(METASPACE.to_string(), " ").map_err(invalid)?.into(),
+        decoders::byte_fallback::ByteFallback::new().into(),
+        decoders::fuse::Fuse::new().into(),
+    ];
+    if strips_first_space {
+        steps.push(decoders::strip::Strip::new(' ', 1, 0).into());
+    }
+    Ok(decoders::sequence::Sequence::new(steps).into())
 }
 
 pub fn bert_normalizer(config: &TokenizerConfig) -> BertNormalizer {

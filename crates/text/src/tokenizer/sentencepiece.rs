@@ -14,7 +14,7 @@ use super::added_tokens::{listed_special_tokens, sentinels};
 use super::class::Class;
 use super::config::{TokenizerConfig, Version};
 use super::guarded;
-use super::pipeline::Pipeline;
+use super::pipeline::{Pipeline, Spaces};
 use super::vocabulary::Parts;
 
 /// A value of [`TrainerSpec::model_type`].
@@ -58,6 +58,10 @@ struct TrainerSpec {
 struct NormalizerSpec {
     #[prost(bytes = "vec", tag = "2")]
     precompiled_charsmap: Vec<u8>,
+    #[prost(bool, optional, tag = "3")]
+    add_dummy_prefix: Option<bool>,
+    #[prost(bool, optional, tag = "4")]
+    remove_extra_whitespaces: Option<bool>,
 }
 
 /// Each token's text and score, in the order of the ids.
@@ -113,7 +117,17 @@ impl ModelProto {
             [] => None,
             bytes => Some(guarded(|| Ok(Precompiled::from(bytes)?))?),
         };
-        Ok(Parts { model, pipeline: Pipeline::sentencepiece(config, character_map)?, reserved_tokens })
+        let pipeline = if config.follows_sentencepiece_model {
+            let spec = &self.normalizer_spec;
+            let spaces = Spaces {
+                adds_first: spec.add_dummy_prefix != Some(false),
+                removes_extra: spec.remove_extra_whitespaces != Some(false),
+            };
+            Pipeline::as_trained(config, character_map, spaces)?
+        } else {
+            Pipeline::sentencepiece(config, character_map)?
+        };
+        Ok(Parts { model, pipeline, reserved_tokens })
     }
 
     fn scored_tokens(&self, config: &TokenizerConfig) -> ScoredTokens {
