@@ -15,6 +15,8 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::MODULES;
+use lockstep_files::folder_of;
 
 pub use description::{CHAT_TEMPLATES_FOLDER, Description, TOKENIZER_FILES};
 pub use format::Format;
@@ -57,6 +59,17 @@ pub struct Checkpoint {
     pub archive: Option<PathBuf>,
     /// Files beside the weights that may hold a head and are not read, such as SetFit's `model_head.pkl`.
     pub unread_files: Vec<String>,
+    /// Nothing if the weights are in a file that transformers would not choose.
+    pub folders: Option<Folders>,
+}
+
+/// Where on this disk the Python libraries find a checkpoint. For a Hub model that is in the cache which they share.
+pub struct Folders {
+    /// Of the whole model, with `modules.json` if it has one.
+    pub root: PathBuf,
+    /// Of the trunk's weights.
+    pub weights: PathBuf,
+    pub adapter: Option<PathBuf>,
 }
 
 /// The folders or repositories that a model is made from.
@@ -113,7 +126,15 @@ impl Source {
                 description.module_files.insert(format!("{prefix}{name}"), file);
             }
         }
-        Ok(Checkpoint { description, weights, format, archive, unread_files })
+        let mut folders = None;
+        if let Some(weights) =
+            select::conventional_folder(&trunk_home.within(description.trunk_folder()), &description)?
+        {
+            let root = description.files.get(MODULES).map_or(&*weights, |list| folder_of(list)).to_owned();
+            folders =
+                Some(Folders { root, weights, adapter: places.adapted.as_ref().map(Adapted::folder).transpose()? });
+        }
+        Ok(Checkpoint { description, weights, format, archive, unread_files, folders })
     }
 
     fn places(&self) -> Result<Places> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
-use lockstep_files::{check_inside, read_json, read_text};
+use lockstep_files::{check_inside, folder_of, read_json, read_text};
 use serde::Deserialize;
 
 use crate::format::refusal_by_name;
@@ -39,6 +39,16 @@ pub fn trunk_files(place: &Place, description: &Description) -> Result<BTreeMap<
             .with_hint(format!("if the config is wrong, correct it or pass --set {key}=null")));
     }
     file_or_shards(place, name.into())
+}
+
+/// The folder of a place, if transformers would load from it the weights that [`trunk_files`] gives.
+pub fn conventional_folder(place: &Place, description: &Description) -> Result<Option<PathBuf>> {
+    let named = setting(&description.config, "transformers_weights")
+        .as_str()
+        .filter(|name| !name.contains('/') && place.has(name));
+    let loaded =
+        named.or(conventional_weights(place)).filter(|name| place.chosen_file().is_none_or(|chosen| chosen == *name));
+    loaded.map(|name| Ok(folder_of(&place.fetch(name)?).to_owned())).transpose()
 }
 
 /// The weights file of a place, or all its shards, by name.

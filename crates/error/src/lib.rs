@@ -17,6 +17,8 @@ pub struct Error {
     message: String,
     hint: Option<String>,
     unfetched: bool,
+    /// In a line, why a model would not run on a case.
+    rejection: Option<String>,
 }
 
 /// Whose side an [`Error`] is on.
@@ -31,12 +33,18 @@ pub enum ErrorKind {
 impl Error {
     /// Bad usage or a bad file. The message names the file, key or tensor.
     pub fn input(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None, unfetched: false }
+        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None, unfetched: false, rejection: None }
     }
 
     /// A failure of the network, the disk or a runtime.
     pub fn environment(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Environment, message: message.to_string(), hint: None, unfetched: false }
+        Self {
+            kind: ErrorKind::Environment,
+            message: message.to_string(),
+            hint: None,
+            unfetched: false,
+            rejection: None,
+        }
     }
 
     /// A failure to read `path`. A missing, short or malformed file is the input's fault.
@@ -88,6 +96,16 @@ impl Error {
     /// Whether a model could not be had from the Hub, for whatever reason.
     pub fn is_unfetched(&self) -> bool {
         self.unfetched
+    }
+
+    /// Marks it as a model's own refusal of the inputs that it was given, for this `reason`.
+    pub fn rejecting(self, reason: impl Display) -> Self {
+        Self { rejection: Some(reason.to_string()), ..self }
+    }
+
+    /// Why a model refused its inputs, if that is what happened.
+    pub fn rejection(&self) -> Option<&str> {
+        self.rejection.as_deref()
     }
 
     /// Whose side the error is on.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ndarray::{ArcArray, IxDyn, ShapeError};
+use ndarray::{ArcArray, Axis, IxDyn, ShapeError};
 use serde::{Deserialize, Serialize};
 
 /// A dense tensor. Cloning shares the elements.
@@ -23,6 +23,31 @@ impl Array {
             Self::F32(array) => array.shape(),
             Self::F64(array) => array.shape(),
             Self::I64(array) => array.shape(),
+        }
+    }
+
+    pub fn to_f64(&self) -> ArcArray<f64, IxDyn> {
+        match self {
+            Self::F32(array) => array.mapv(f64::from).into_shared(),
+            Self::F64(array) => array.clone(),
+            Self::I64(array) => array.mapv(|value| value as f64).into_shared(),
+        }
+    }
+
+    pub fn has_nan(&self) -> bool {
+        match self {
+            Self::F32(array) => array.iter().any(|value| value.is_nan()),
+            Self::F64(array) => array.iter().any(|value| value.is_nan()),
+            Self::I64(_) => false,
+        }
+    }
+
+    /// These places along the first axis, which it must have.
+    pub fn select_rows(&self, rows: &[usize]) -> Self {
+        match self {
+            Self::F32(array) => Self::F32(array.select(Axis(0), rows).into_shared()),
+            Self::F64(array) => Self::F64(array.select(Axis(0), rows).into_shared()),
+            Self::I64(array) => Self::I64(array.select(Axis(0), rows).into_shared()),
         }
     }
 

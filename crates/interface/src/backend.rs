@@ -16,18 +16,19 @@ pub trait Backend {
     }
 }
 
-/// The back end that an export is held to.
+/// The back end that an export is held to. An error with a [rejection](lockstep_error::Error::rejection) means that the
+/// model does not take the inputs.
 pub trait Reference: Backend + Send {
     fn abilities(&self) -> Abilities;
 
-    /// How it computes from now on. [`Arithmetic::Double`] needs [`Abilities::f64`].
+    /// How it computes from now on. [`Arithmetic::Double`] needs [`Abilities::rerun`].
     fn set_arithmetic(&mut self, arithmetic: Arithmetic);
 
-    /// Runs a stage for the output of each module, in the order in which they are computed. Needs [`Abilities::trace`].
+    /// Runs a stage for the output of each module, in the order in which they are computed.
     fn trace(&mut self, stage: Stage, inputs: &Arrays) -> Result<Vec<ModuleOutput>>;
 
     /// The embedding tables that it can show.
-    fn tables(&self) -> Vec<Box<dyn Table>>;
+    fn tables(&self) -> Result<Vec<Box<dyn Table>>>;
 
     /// What it is, for a report.
     fn describe(&self) -> String;
@@ -39,12 +40,34 @@ pub trait Reference: Backend + Send {
 /// What a reference can do beyond one call in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Abilities {
-    /// Compute in f64, which tells rounding from a fault.
-    pub f64: bool,
-    /// Give its modules' outputs, which locates a fault.
-    pub trace: bool,
+    /// What it does for [`Arithmetic::Double`], which tells rounding from a fault.
+    pub rerun: Option<Rerun>,
+    /// What the values of its trace are named after.
+    pub trace_names: TraceNames,
     /// Be fed its own keys and values.
     pub cache: bool,
+    /// Refuse a case. Lockstep's own definitions take every case that is made for them.
+    pub may_reject: bool,
+}
+
+/// A second way to compute a case, whose distance from the first shows how much the reference rounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rerun {
+    #[default]
+    F64,
+    /// In f32, with its sums in another order. ONNX Runtime lacks many operators in f64.
+    Reordered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TraceNames {
+    /// The modules of a definition, which our exports name their values after.
+    Definition,
+    /// PyTorch modules, which may end elsewhere than those of a definition.
+    Modules,
+    /// The values of another ONNX graph.
+    OnnxValues,
 }
 
 /// How a reference computes.
@@ -68,7 +91,7 @@ impl Arithmetic {
 
 /// The value at the end of one of a model's modules.
 pub struct ModuleOutput {
-    /// Its name is transformers' path of the module.
+    /// Its name is the module's path.
     pub port: Port,
     pub value: Array,
     /// The model's output that it also is, if any.

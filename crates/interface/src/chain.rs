@@ -3,7 +3,7 @@
 use lockstep_error::{Error, Result};
 use ndarray::ArcArray;
 
-use crate::{Array, Arrays, Backend, CacheKind, Interface, Meaning, Port, Stage};
+use crate::{Array, Arrays, Backend, Interface, Meaning, Port, Stage};
 
 /// One call of a back end.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,9 +50,9 @@ impl<'a> Chain<'a> {
         let ports = self.interface.ports(call.stage)?;
         // After the first step, a merged decoder gives placeholders for the cross-attention's cache.
         outputs.retain(|name, _| {
-            let meaning = ports.output(name).map(|port| &port.meaning);
-            let is_cross_attention = matches!(meaning, Some(Meaning::Present { kind: CacheKind::CrossAttention, .. }));
-            meaning.is_some() && !(is_cross_attention && call.stage == Stage::NextStep)
+            let is_placeholder =
+                |port: &Port| port.meaning.is_cross_attention_output() && call.stage == Stage::NextStep;
+            ports.output(name).is_some_and(|port| !is_placeholder(port))
         });
         let has_cache = self.interface.has_cache();
         for port in ports.outputs.iter().filter(|_| has_cache) {

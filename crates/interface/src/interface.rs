@@ -6,7 +6,7 @@ use lockstep_error::{Error, Result};
 use lockstep_graph::{Graph, NamedType};
 use serde::{Deserialize, Serialize};
 
-use crate::{Meaning, Port, Task};
+use crate::{Axis, Dtype, Meaning, Port, Task, names};
 
 /// Recordings store it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,6 +101,13 @@ impl Interface {
         for port in self.stages.values_mut().flat_map(|ports| &mut ports.inputs) {
             port.required &= !matches!(port.meaning, Meaning::Past(_));
         }
+    }
+
+    /// Gives the first stage a mask of its real tokens.
+    pub fn add_attention_mask(&mut self) {
+        let (stage, axes) = (self.first_stage(), vec![Axis::Batch, Axis::Keys]);
+        let mask = Port::new(names::ATTENTION_MASK, Dtype::Int, axes, Meaning::AttentionMask, stage, &self.facts);
+        self.stages.entry(stage).or_default().inputs.push(mask);
     }
 
     /// Makes an encoder-decoder's decoder take all of its tokens in every call.

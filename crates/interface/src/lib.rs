@@ -11,11 +11,12 @@ pub mod names;
 mod port;
 mod positions;
 mod precision;
+pub mod safetensors;
 mod task;
 mod tokens;
 
 pub use array::{Array, Arrays};
-pub use backend::{Abilities, Arithmetic, Backend, ModuleOutput, Reference, Table};
+pub use backend::{Abilities, Arithmetic, Backend, ModuleOutput, Reference, Rerun, Table, TraceNames};
 pub use chain::{Call, Chain};
 pub use interface::{Facts, Interface, Ports, Stage};
 pub use lockstep_graph::Dtype;

@@ -3,7 +3,7 @@
 use lockstep_graph::{Dim, Dtype, Symbol, Type};
 use serde::{Deserialize, Serialize};
 
-use crate::{Facts, Mask, Stage, Task, names};
+use crate::{Array, Arrays, Facts, Mask, Stage, Task, names};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Port {
@@ -101,6 +101,18 @@ impl Port {
         Self::new(name, ty.dtype, axes, meaning, stage, facts)
     }
 
+    /// For a value of which only its `shape` in one call with `inputs` is known. Its first axes are taken for the rows
+    /// and the tokens if they are as long.
+    pub fn of_shape(name: &str, shape: &[usize], stage: Stage, inputs: &Arrays) -> Self {
+        let mut axes = vec![Axis::Dynamic; shape.len()];
+        let ids = inputs.get(names::INPUT_IDS).map(Array::shape).filter(|ids| ids.len() == 2);
+        let is_masked = matches!(stage, Stage::Whole | Stage::Encoder) && inputs.contains_key(names::ATTENTION_MASK);
+        if is_masked && shape.len() == 3 && ids == Some(&shape[..2]) {
+            axes[..2].copy_from_slice(&[Axis::Batch, Axis::Tokens]);
+        }
+        Self::new(name, Dtype::Float, axes, Meaning::Opaque, stage, &Facts::default())
+    }
+
     /// The length of an axis, if it is always the same.
     pub fn fixed(&self, axis: usize) -> Option<usize> {
         match self.axes.get(axis)? {
@@ -157,7 +169,7 @@ impl Meaning {
     /// How consumers read the output of a task's head.
     pub fn of_logits(task: Task, facts: &Facts) -> Self {
         match task {
-            Task::FeatureExtraction | Task::SentenceEmbedding => Self::Scores,
+            Task::FeatureExtraction | Task::SentenceEmbedding | Task::Custom => Self::Scores,
             _ if facts.multi_label => Self::SigmoidLogits,
             _ if facts.labels.len() == 1 => Self::Scores,
             _ => Self::SoftmaxLogits,
@@ -173,6 +185,11 @@ impl Meaning {
             _ => return None,
         };
         Some(format!("{start}*"))
+    }
+
+    /// Whether it is the cache that a decoder gives only in its first step.
+    pub fn is_cross_attention_output(&self) -> bool {
+        matches!(self, Self::Present { kind: CacheKind::CrossAttention, .. })
     }
 
     pub fn is_per_layer(&self) -> bool {

@@ -21,6 +21,12 @@ pub struct Mask {
     pub axes: Vec<usize>,
     /// Whether a row counts only if its first token is real.
     pub needs_first_token: bool,
+    /// Whether padding counts too in a row whose first token is real, where every query has a key to attend to.
+    #[serde(default)]
+    pub counts_padding: bool,
+    /// Whether it was worked out from a few calls. In an array that it does not fit, everything then counts.
+    #[serde(default)]
+    pub is_inferred: bool,
 }
 
 /// The elements of one array that count, as vectors along its last axis.
@@ -54,20 +60,28 @@ impl Mask {
         let masked = (0..axes.len().min(3)).filter(|&axis| padded.contains(&axes[axis]));
         let is_pooled = !axes.iter().any(|axis| matches!(axis, Axis::Tokens | Axis::Keys | Axis::Source));
         let needs_first_token = is_pooled && facts.padding_may_see_nothing;
-        Some(Self { input: input.into(), axes: masked.collect(), needs_first_token })
+        Some(Self {
+            input: input.into(),
+            axes: masked.collect(),
+            needs_first_token,
+            counts_padding: false,
+            is_inferred: false,
+        })
     }
 }
 
 impl Port {
     /// The elements that count in this port's array of `shape`, in a call with `inputs`.
     pub fn positions(&self, inputs: &Arrays, shape: &[usize]) -> Result<Positions> {
-        if shape.len() != self.axes.len() {
-            return Err(Error::input(format!("{} has the shape {shape:?}, not {} axes", self.name, self.axes.len())));
-        }
+        let filter = match &self.mask {
+            Some(mask) if mask.is_inferred => MaskFilter::new(mask, self, inputs, shape).ok(),
+            Some(mask) => Some(MaskFilter::new(mask, self, inputs, shape)?),
+            None => None,
+        };
         let Some((&width, leading)) = shape.split_last() else {
             return Ok(Positions { vectors: vec![Vector { row: 0, range: 0..1 }], indices: None });
         };
-        let filter = self.mask.as_ref().map(|mask| MaskFilter::new(mask, self, inputs, shape)).transpose()?;
+
         let counts = |index: &[usize]| filter.as_ref().is_none_or(|filter| filter.counts(index));
         let has_gaps = filter.as_ref().is_some_and(|filter| filter.reads_axis(leading.len()));
 
@@ -128,7 +142,9 @@ impl<'a> MaskFilter<'a> {
     fn new(mask: &'a Mask, port: &Port, inputs: &'a Arrays, shape: &'a [usize]) -> Result<Self> {
         let misfit =
             || Error::input(format!("{} does not fit {}, which has the shape {shape:?}", mask.input, port.name));
-        let Some(Array::I64(values)) = inputs.get(&mask.input) else { return Err(misfit()) };
+        let Some(Array::I64(values)) = inputs.get(&mask.input).filter(|_| shape.len() == port.axes.len()) else {
+            return Err(misfit());
+        };
         let columns = values.shape().last().copied().filter(|&columns| columns > 0).ok_or_else(misfit)?;
         let values = values.view().into_shape_with_order((values.len() / columns, columns)).map_err(|_| misfit())?;
 
@@ -153,7 +169,8 @@ impl<'a> MaskFilter<'a> {
     fn counts(&self, index: &[usize]) -> bool {
         let row = (0..self.row_axes).fold(0, |row, axis| row * self.shape[axis] + index[axis]);
         let is_real = |&axis: &usize| self.values[[row, self.values.ncols() - self.shape[axis] + index[axis]]] != 0;
-        self.row_counts[row] && self.mask.axes.iter().all(is_real)
+        let counts_whole = self.mask.counts_padding && self.values[[row, 0]] != 0;
+        self.row_counts[row] && (counts_whole || self.mask.axes.iter().all(is_real))
     }
 }
 

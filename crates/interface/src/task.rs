@@ -35,6 +35,9 @@ pub enum Task {
     #[strum(serialize = "summarization", serialize = "translation")]
     #[strum(serialize = "summarization-with-past", serialize = "translation-with-past")]
     Text2textGenerationWithPast,
+    /// Whatever a model that Lockstep does not define computes. Its outputs are taken as they come.
+    #[strum(to_string = "custom")]
+    Custom,
 }
 
 impl Task {

@@ -110,6 +110,13 @@ impl TokenBatch {
         Self::new(rows)
     }
 
+    /// Counts positions from each row's first column, as a model does that is given none.
+    pub fn use_default_positions(&mut self) {
+        for row in &mut self.rows {
+            row.position_ids = (0..row.len() as i64).collect();
+        }
+    }
+
     /// Makes each run of `choices` rows one question.
     pub fn with_choices(self, choices: usize) -> Result<Self> {
         if choices == 0 || !self.rows.len().is_multiple_of(choices) {

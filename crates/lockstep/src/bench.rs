@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::{Chain, Interface, Side, TokenBatch, TokenRow, names};
-use lockstep_session::{Loaded, Part, Runtime};
+use lockstep_session::{Loaded, Part, Placement, Runtime};
 use lockstep_text::Text;
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +64,8 @@ pub struct Timing {
     pub texts_per_second: f64,
     /// Where there is a cache, the median time of one more token for each row of a batch.
     pub step_ms: Option<f64>,
+    /// How much of it ran on the provider that was asked for.
+    pub provider: Option<Placement>,
 }
 
 /// Times each of `exports`, which are folders or ONNX files with their tokenizers beside them.
@@ -140,7 +142,7 @@ fn batches(served: &Served, texts: &[Text], options: &BenchOptions) -> Result<Ve
 struct Runner<'e> {
     served: &'e Served,
     interface: Interface,
-    onnx: Loaded<'e>,
+    onnx: Loaded,
     batches: Vec<TokenBatch>,
     load_seconds: f64,
     batch_seconds: Vec<f64>,
@@ -211,6 +213,7 @@ impl<'e> Runner<'e> {
             p95_ms: percentile_ms(&mut self.batch_seconds, 95).ok_or_else(nothing_timed)?,
             texts_per_second: texts_run as f64 / self.batch_seconds.iter().sum::<f64>(),
             step_ms: percentile_ms(&mut self.step_seconds, 50),
+            provider: self.onnx.placement,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use lockstep_error::{Error, Result};
 use lockstep_models::Request;
-use lockstep_onnx::Value;
+
 use lockstep_session::{Export, SUBFOLDER};
 use lockstep_verify::Precisions;
 use lockstep_verify::report::Report;
@@ -13,8 +13,9 @@ use lockstep_verify::report::Report;
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
 use crate::publish::{self, Preview, Scratch, Sealing, Staging};
+use crate::references::{LazyPython, ModelKind, declared_by_signature, start_defined};
 use crate::verify::{Proof, joined};
-use crate::{CheckOptions, ExportOptions, Layout, Model, Task, companions};
+use crate::{CheckOptions, ExportOptions, Layout, Model, Task, companions, engines};
 
 /// What [`convert`] did.
 #[derive(Clone, Debug)]
@@ -74,6 +75,7 @@ pub(crate) fn try_out(model: &Model, name: &str, options: &ExportOptions, check:
 
 fn open(model: &Model) -> Result<Opened<'_>> {
     model.check_combination()?;
+    ModelKind::require_checkpoint(&model.source)?;
     tracing::info!("reading {}", model.source.name);
     Opened::new(&model.source, opened::open(&model.source)?, &model.request())
 }
@@ -83,8 +85,7 @@ struct Job<'a> {
     opened: &'a Opened<'a>,
     metadata: Metadata,
     layout: Layout,
-    /// How the export will declare its first input, which the cases must fit.
-    input_ids: Option<Value>,
+
     proof: Option<Proof<'a>>,
 }
 
@@ -93,24 +94,24 @@ impl<'a> Job<'a> {
         model: &Model,
         opened: &'a Opened<'a>,
         options: &ExportOptions,
-        check: Option<&CheckOptions>,
+        check: Option<&'a CheckOptions>,
     ) -> Result<Self> {
         let definition = &opened.definition;
         let task = definition.interface.task;
         let metadata = Metadata::new(Request { task: Some(task), ..model.request() }, options.for_model(model, task));
         let files = lockstep_convert::signatures(&definition.interface, &definition.graphs, &metadata.options)?;
-        let input_ids = files.first().and_then(|(_, signature)| signature.inputs.first()).cloned();
         let mut proof = None;
         if let Some(check) = check {
             check.refuse_options_for_existing_exports(options.dtype)?;
-            proof = Some(Proof::start(
-                opened,
-                check,
-                check.settings(opened.source.progress)?,
-                Precisions::all(options.dtype),
-            )?);
+            let settings = check.settings(opened.source.progress)?;
+            let declared = declared_by_signature(&definition.interface, files.first().map(|(_, signature)| signature))?;
+            let started =
+                start_defined(opened, definition.interface.clone(), declared, check, &mut LazyPython::default())?;
+            let runtime = engines::onnx_runtime(&check.runtime, opened.source.progress)?;
+            proof =
+                Some(Proof { started, runtime, options: check, settings, precisions: Precisions::all(options.dtype) });
         }
-        Ok(Self { opened, metadata, layout: options.layout, input_ids, proof })
+        Ok(Self { opened, metadata, layout: options.layout, proof })
     }
 
     /// Writes the export into `folder`, and checks it there under the name `shown_as`.
@@ -122,15 +123,16 @@ impl<'a> Job<'a> {
         shown_as: &Path,
         before_check: impl FnOnce() -> Result<Option<Preview>>,
     ) -> Result<Conversion> {
-        let Self { opened, metadata, layout, input_ids, proof } = self;
+        let Self { opened, metadata, layout, proof } = self;
+        let files = opened.files();
         let graph_folder = match layout {
             Layout::Flat => folder.to_owned(),
             Layout::Hub => folder.join(SUBFOLDER),
         };
         thread::scope(|scope| {
             let graphs = scope.spawn(|| write_graphs(opened, &metadata, &graph_folder));
-            let (tokenizer, tokenizer_warnings) = companions::load_tokenizer(opened)?;
-            publish::uninterrupted(|| companions::write(opened, tokenizer.as_ref(), folder))?;
+            let (tokenizer, tokenizer_warnings) = companions::load_tokenizer(&files)?;
+            publish::uninterrupted(|| companions::write(&files, tokenizer.as_ref(), folder))?;
             let mut conversion = Conversion {
                 task: opened.definition.interface.task,
                 files: Vec::new(),
@@ -143,7 +145,7 @@ impl<'a> Job<'a> {
             };
 
             let report = conversion.report.insert(Report::about(&opened.source.name, shown_as));
-            proof.run(input_ids.as_ref(), tokenizer.as_ref(), report, || {
+            proof.run(&files, tokenizer.as_ref(), report, || {
                 joined(graphs)?;
                 let preview = before_check()?;
                 tracing::info!("checking the export");

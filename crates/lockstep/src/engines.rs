@@ -20,7 +20,8 @@ pub fn onnx_runtime(options: &RuntimeOptions, progress: bool) -> Result<lockstep
     };
     tracing::debug!("ONNX Runtime is {}", path.display());
     let which = if is_pinned { Runtime::OnnxRuntime.version().into() } else { format!("at {}", path.display()) };
-    lockstep_session::Runtime::load(&path, format!("ONNX Runtime {which}"), options.level, threads)
+    let runtime = lockstep_session::Runtime::load(&path, format!("ONNX Runtime {which}"), options.level, threads)?;
+    runtime.with_provider(options.provider, &options.provider_options)
 }
 
 pub fn libtorch(options: &RuntimeOptions, progress: bool) -> Result<Launch> {

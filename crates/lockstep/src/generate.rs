@@ -89,6 +89,10 @@ pub fn generate(
     }
     let mut onnx = export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
 
+    if let Some(placement) = &onnx.placement {
+        emit(Generated::Note(&placement.to_string()))?;
+    }
+
     prompts.for_each(&mut |sample| {
         let prompt = tokenizer.encode(&sample.text, None)?.ids;
         if let Some(vocabulary) = served.vocabulary() {

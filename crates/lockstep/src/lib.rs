@@ -1,7 +1,7 @@
 //! Converts PyTorch transformer checkpoints to ONNX, and proves the result against libtorch.
 //!
 //! [`convert`] writes an export and checks it. [`verify`] checks anyone's export, so a service can assert parity in a
-//! test of its own. [`check`] runs a `lockstep.toml`, [`generate`] streams text from an export, and [`bench()`] times
+//! test of its own, and [`compare`] holds one export to another. [`check`] runs a `lockstep.toml`, [`generate`] streams text from an export, and [`bench()`] times
 //! exports. Nothing here prints or handles signals: what there is to say is in the result, and each step is a `tracing`
 //! event.
 //!
@@ -51,6 +51,8 @@ mod metadata;
 mod opened;
 mod options;
 mod publish;
+mod python_call;
+mod references;
 mod report_file;
 mod served;
 mod tokenize;
@@ -64,27 +66,30 @@ pub use lockstep_error::{Error, ErrorKind, Result};
 pub use lockstep_interface::Task;
 pub use lockstep_models::{Extra, Head, HeadInput};
 pub use lockstep_progress::{ProgressBar, ProgressDisplay, ProgressUnit, set_progress_display};
-pub use lockstep_session::Level;
+pub use lockstep_session::{Level, Provider};
 pub use lockstep_verify::report::Report;
 pub use lockstep_verify::{CaseKind, Tolerance};
 pub use matrix::{Matrix, MatrixOptions, MatrixReport, Shard, check};
 pub use options::{
-    CheckOptions, ExportOptions, Layout, Model, RuntimeOptions, SampleOptions, Source, TextOptions, parse_task,
+    CheckOptions, ExportOptions, Layout, Model, ReferenceKind, RuntimeOptions, SampleOptions, Source, TextOptions,
+    parse_task,
 };
 pub use publish::prepare_to_exit;
-pub use verify::{record, verify};
+pub use verify::{compare, record, record_for_export, verify};
 // These serve the command alone, and may change in any release.
 #[doc(hidden)]
 pub use {
     engines::try_runtime,
     inspect::{PortStyle, inspect},
+    python_call::serve_python_call,
     tokenize::tokenize,
 };
 
 /// The parts of a [`Report`] and of a [`MatrixReport`], and writing them to a file.
 pub mod report {
     pub use lockstep_verify::report::{
-        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Rounding, Row, Status, WorstElement,
+        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Placement, Rounding, Row, Status, Untried,
+        WorstElement,
     };
 
     pub use crate::report_file::ReportFile;

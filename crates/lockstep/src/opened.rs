@@ -8,6 +8,7 @@ use lockstep_models::{Audit, Definition, Request};
 use lockstep_text::Tokenizer;
 
 use crate::Source;
+use crate::companions::ModelFiles;
 
 pub fn open(source: &Source) -> Result<Checkpoint> {
     source.files().open()
@@ -17,13 +18,29 @@ pub struct Opened<'a> {
     pub source: &'a Source,
     /// All exports of a folder are held to the same one.
     pub checkpoint: Arc<Checkpoint>,
+    pub request: Request,
     pub definition: Definition,
 }
 
 impl<'a> Opened<'a> {
     pub fn new(source: &'a Source, checkpoint: impl Into<Arc<Checkpoint>>, request: &Request) -> Result<Self> {
         let checkpoint = checkpoint.into();
-        Ok(Self { source, definition: lockstep_models::define(&checkpoint, request)?, checkpoint })
+        Ok(Self {
+            source,
+            request: request.clone(),
+            definition: lockstep_models::define(&checkpoint, request)?,
+            checkpoint,
+        })
+    }
+
+    pub fn files(&self) -> ModelFiles<'_> {
+        ModelFiles {
+            description: &self.checkpoint.description,
+            interface: &self.definition.interface,
+            definition: Some(&self.definition),
+            lowercase: self.source.lowercase,
+            has_config: true,
+        }
     }
 
     /// The tensors, and the files with a head, that the export does without.

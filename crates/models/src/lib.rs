@@ -35,6 +35,7 @@ pub use families::FAMILIES;
 pub use family::{Family, FamilyTokenizer};
 pub use model_type::infer_model_type;
 pub use request::{Extra, Head, HeadInput, Request};
+pub use task::task_by_class_name;
 
 use context::{Access, Context};
 use family::FamilyFacts;

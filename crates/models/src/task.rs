@@ -79,8 +79,13 @@ fn choose(context: &Context<'_>, request: &Request) -> Result<Settled> {
     Ok(Settled { task: guess(context, &stored)?, is_guess: true })
 }
 
+/// What the name of one of transformers' classes says.
+pub fn task_by_class_name(class: &str) -> Option<Task> {
+    CLASS_ENDINGS.iter().find(|(ending, _)| class.ends_with(ending)).map(|(_, task)| *task)
+}
+
 fn task_of_class(context: &Context<'_>, class: &str) -> Option<Task> {
-    let (_, task) = *CLASS_ENDINGS.iter().find(|(ending, _)| class.ends_with(ending))?;
+    let task = task_by_class_name(class)?;
     let supports = |task| context.family.tasks().any(|own| own == task);
     let generates_without_cache = supports(TextGeneration) && !supports(TextGenerationWithPast);
     Some(if task == TextGenerationWithPast && generates_without_cache { TextGeneration } else { task })

@@ -1,20 +1,14 @@
-//! What an export is held to. So far that is one thing: the model's graphs on libtorch.
-//!
-//! A program that links libtorch starts slowly, and dies in the loader when the library is missing. So only the worker,
-//! `lockstep-torch`, links it, and this crate is the other end of its pipes.
+//! What an export is held to: the model's graphs on libtorch, a model in Python, or another export.
 
+mod export;
 mod libtorch;
-mod process;
-mod tables;
+pub mod python;
 
-use lockstep_error::Result;
-use lockstep_wire::Call;
+pub use export::OtherExport;
+pub use libtorch::{Launch, Libtorch, WORKER_VARIABLE, find_worker, try_out};
 
-pub use libtorch::Libtorch;
-use process::Process;
-pub use process::{Launch, WORKER_VARIABLE, find_worker, reuse_processes};
-
-/// Starts the worker once, to show that it can load libtorch.
-pub fn try_out(launch: &Launch) -> Result<()> {
-    Process::start(launch)?.call(&Call::Keep, &[]).map(drop)
+/// Keeps processes until this program ends, which spares a run of many checks loading libtorch or transformers for each.
+pub fn reuse_processes() {
+    libtorch::keep_workers();
+    python::keep_connections();
 }

@@ -8,8 +8,11 @@ const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1";
 /// All threads and all sizes share one heap, which shrinks only once a gigabyte is free. So what is freed is used again.
 const ONE_HEAP: &str = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824";
 
-/// Also keeps freed tensors' memory for the next ones, for a process that has no arena of its own.
+/// For a process that runs libtorch. It also keeps freed tensors' memory for the next ones, since it has no arena.
 pub fn tune_for_tensors(command: &mut Command) {
+    // An idle OpenMP thread spins for about 2 ms. Waking one between two operators can cost more than they do, and the
+    // usual time would take the cores from ONNX Runtime.
+    command.env("GOMP_SPINCOUNT", "100000").env("KMP_BLOCKTIME", "1");
     command.env(
         VARIABLE,
         format!("{HUGE_PAGES}:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=134217728"),

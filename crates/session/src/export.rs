@@ -10,11 +10,13 @@ use lockstep_interface::{Arrays, Backend, Precision, Stage, names};
 use ort::session::Session;
 use rayon::prelude::*;
 
-use crate::{Part, Runtime, layout, onnx_files};
+use crate::provider::PlacementLog;
+use crate::{Part, Placement, Runtime, layout, naming, onnx_files};
 
 /// The subfolder in which transformers.js and sentence-transformers look for ONNX files.
 pub const SUBFOLDER: &str = "onnx";
 
+#[derive(Clone)]
 pub struct Export {
     /// Where its config and tokenizer are.
     pub folder: PathBuf,
@@ -147,32 +149,80 @@ impl Export {
         Ok(())
     }
 
-    /// An error is ONNX Runtime's verdict on a graph.
-    pub fn load(&self, runtime: &Runtime) -> Result<Loaded<'_>> {
+    /// For a model that Lockstep does not define: the renames by which each input and output that has no conventional
+    /// name keeps its own, added to `renames`. Where there is no text, no input's name is taken for a convention.
+    pub fn with_own_names(&self, mut renames: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        for mut part in self.parts.iter().cloned() {
+            part.match_names(&renames);
+            let has_text = part.takes_tokens();
+            let inputs = part.inputs.iter().zip(&part.signature.inputs);
+            let outputs = part.outputs.iter().zip(&part.signature.outputs);
+            let unknown_inputs = inputs.filter(|(known, _)| known.is_none() || !has_text);
+            for (_, value) in unknown_inputs.chain(outputs.filter(|(known, _)| known.is_none())) {
+                if !renames.values().any(|renamed| *renamed == value.name) {
+                    renames.insert(value.name.clone(), value.name.clone());
+                }
+            }
+        }
+        renames
+    }
+
+    /// The renames by which [`Self::match_names`] gives each input and output the name that it has now.
+    pub fn matched_names(&self) -> BTreeMap<String, String> {
+        let mut renames = BTreeMap::new();
+        for part in &self.parts {
+            let named =
+                part.inputs.iter().zip(&part.signature.inputs).chain(part.outputs.iter().zip(&part.signature.outputs));
+            for (name, value) in named {
+                // An encoder and its decoder may have two conventional names for one port, which need no rename.
+                let is_conventional = |name: &&String| {
+                    [naming::input, naming::output]
+                        .iter()
+                        .any(|find| find(&value.name, &BTreeMap::new()).as_ref() == Some(name))
+                };
+                renames.extend(
+                    name.as_ref().filter(|name| !is_conventional(name)).map(|name| (name.clone(), value.name.clone())),
+                );
+            }
+        }
+        renames
+    }
+
+    /// An error of the input is ONNX Runtime's verdict on a graph. One of the environment is the provider's.
+    pub fn load(&self, runtime: &Runtime) -> Result<Loaded> {
+        let export = self.clone();
+        if !runtime.is_on_cpu() {
+            let log = PlacementLog::new(runtime.provider);
+            let sessions = self.parts.iter().map(|part| part.load_on_provider(runtime, &log)).collect::<Result<_>>()?;
+            return Ok(Loaded { export, sessions, placement: Some(log.finish()?) });
+        }
         let load = |part: &Part| part.load(runtime);
         let sessions: Vec<_> = if runtime.loads_quickly {
             self.parts.par_iter().map(load).collect()
         } else {
             self.parts.iter().map(load).collect()
         };
-        Ok(Loaded { export: self, sessions: sessions.into_iter().collect::<Result<_>>()? })
+        Ok(Loaded { export, sessions: sessions.into_iter().collect::<Result<_>>()?, placement: None })
     }
 }
 
 /// An export with its sessions.
-pub struct Loaded<'e> {
-    export: &'e Export,
+pub struct Loaded {
+    export: Export,
     sessions: Vec<Session>,
+    /// Nothing on the CPU.
+    pub placement: Option<Placement>,
 }
 
-impl Backend for Loaded<'_> {
+impl Backend for Loaded {
     fn run(&mut self, stage: Stage, inputs: &Arrays) -> Result<Arrays> {
         let place = self.export.place(stage);
         self.export.parts[place].run(&mut self.sessions[place], inputs)
     }
 }
 
-fn describes_model(folder: &Path) -> bool {
+/// Whether it has a config or a tokenizer.
+pub fn describes_model(folder: &Path) -> bool {
     [CONFIG, TOKENIZER_JSON, "vocab.txt", "vocab.json"]
         .iter()
         .chain(&SENTENCEPIECE)

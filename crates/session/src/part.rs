@@ -2,21 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::{Array, Arrays, names};
-use lockstep_onnx::{Signature, Value, proto};
+use lockstep_onnx::{Element, Signature, Value, proto};
 use ndarray::ArcArray;
 use ort::session::{Session, SessionInputValue};
 use prost::Message;
 
+use crate::provider::PlacementLog;
 use crate::values::{floats, numbers, tensor, view};
 use crate::{Runtime, naming};
 
+#[derive(Clone)]
 pub struct Part {
     pub path: PathBuf,
     /// Without its weights in memory.
-    pub model: proto::Model,
+    pub model: Arc<proto::Model>,
     pub signature: Signature,
     /// The conventional name of each input of the signature, where it has one.
     pub inputs: Vec<Option<String>>,
@@ -27,7 +30,8 @@ impl Part {
     pub fn read(path: &Path) -> Result<Self> {
         let model = lockstep_onnx::read(path)?;
         let signature = model.graph.as_ref().map(Signature::of).unwrap_or_default();
-        let mut part = Self { path: path.to_owned(), model, signature, inputs: Vec::new(), outputs: Vec::new() };
+        let mut part =
+            Self { path: path.to_owned(), model: model.into(), signature, inputs: Vec::new(), outputs: Vec::new() };
         part.match_names(&BTreeMap::new());
         Ok(part)
     }
@@ -39,6 +43,13 @@ impl Part {
     /// Whether Lockstep wrote it, and no tool that signs its work has changed it since.
     pub fn is_by_lockstep(&self) -> bool {
         self.model.producer_name == "lockstep"
+    }
+
+    /// Whether a value of the same name in another export of the model is likely to be the same as this node's. Ours
+    /// number the values inside a module, and name only the one at its end.
+    pub fn has_lasting_name(&self, node: &proto::Node) -> bool {
+        let is_numbered = self.is_by_lockstep() && node.output.first().is_some_and(|name| name.starts_with('/'));
+        !is_numbered && node.op_type != "Constant"
     }
 
     /// The file, and those with its external data.
@@ -60,6 +71,15 @@ impl Part {
         self.outputs = self.signature.outputs.iter().map(|value| naming::output(&value.name, renames)).collect();
     }
 
+    /// Whether it takes rows of token ids, and so text.
+    pub fn takes_tokens(&self) -> bool {
+        self.input(names::INPUT_IDS).is_some_and(|ids| {
+            let is_conventional = ids.name == names::INPUT_IDS;
+            let has_rows = ids.axes.as_ref().is_none_or(|axes| axes.len() == 2 || (axes.len() == 3 && is_conventional));
+            matches!(ids.element, Element::Int32 | Element::Int64) && has_rows
+        })
+    }
+
     pub fn input(&self, conventional: &str) -> Option<&Value> {
         self.inputs.iter().position(|name| name.as_deref() == Some(conventional)).map(|at| &self.signature.inputs[at])
     }
@@ -68,7 +88,7 @@ impl Part {
         self.outputs.iter().position(|name| name.as_deref() == Some(conventional)).map(|at| &self.signature.outputs[at])
     }
 
-    /// An error is ONNX Runtime's verdict on the file itself.
+    /// On the CPU. An error is ONNX Runtime's verdict on the file itself.
     pub(crate) fn load(&self, runtime: &Runtime) -> Result<Session> {
         if runtime.loads_quickly {
             let restated = lockstep_onnx::with_weights_in_place(&self.path);
@@ -85,6 +105,15 @@ impl Part {
             .builder()
             .and_then(|mut builder| builder.commit_from_file(&self.path))
             .map_err(|cause| self.failure("cannot load", cause))
+    }
+
+    pub(crate) fn load_on_provider(&self, runtime: &Runtime, log: &PlacementLog) -> Result<Session> {
+        runtime.builder_on_provider(log)?.commit_from_file(&self.path).or_else(|cause| {
+            // A file that the CPU refuses too is at fault itself.
+            self.load(runtime)?;
+            let (provider, file) = (runtime.provider, self.file_name());
+            Err(Error::environment(format!("the provider {provider} cannot load {file}: {}", cause.to_string().trim())))
+        })
     }
 
     /// `model` stands in for the file, and finds its external data in the file's folder.
@@ -120,7 +149,7 @@ impl Part {
         inputs: &Arrays,
         wanted: impl Fn(&proto::Node) -> bool,
     ) -> Result<Vec<(String, Array)>> {
-        let mut model = self.model.clone();
+        let mut model = proto::Model::clone(&self.model);
         let graph = model.graph.get_or_insert_default();
         // Values inside a branch cannot be outputs, so the branch that will run takes the place of its `If`.
         let switch = self.input(names::USE_CACHE_BRANCH).map(|value| value.name.clone());

@@ -10,6 +10,9 @@ use ort::session::Session;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use serde::{Deserialize, Serialize};
 
+use crate::Provider;
+use crate::provider::PlacementLog;
+
 /// A process can load the library only once.
 static LOADED: Mutex<Option<(PathBuf, Environment)>> = Mutex::new(None);
 
@@ -52,6 +55,8 @@ pub struct Runtime {
     packs_weights: bool,
     /// Whether a session keeps the memory of its tensors for its later runs.
     has_arena: bool,
+    pub(crate) provider: Provider,
+    provider_options: Vec<(String, String)>,
     /// The library, in words.
     pub name: String,
 }
@@ -78,12 +83,42 @@ impl Runtime {
                 loaded.insert((library.to_owned(), environment)).1.clone()
             }
         };
-        Ok(Self { environment, level, threads, loads_quickly: true, packs_weights: true, has_arena: true, name })
+        Ok(Self {
+            environment,
+            level,
+            threads,
+            loads_quickly: true,
+            packs_weights: true,
+            has_arena: true,
+            provider: Provider::Cpu,
+            provider_options: Vec::new(),
+            name,
+        })
     }
 
-    /// The same, without optimisations.
+    /// The same with another provider, which must be there.
+    pub fn with_provider(self, provider: Provider, options: &[(String, String)]) -> Result<Self> {
+        provider.register(options, &mut self.builder().map_err(Error::environment)?)?;
+        Ok(Self { provider, provider_options: options.into(), ..self })
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.provider == Provider::Cpu
+    }
+
+    pub fn on_cpu(&self) -> Self {
+        Self { provider: Provider::Cpu, provider_options: Vec::new(), ..self.clone() }
+    }
+
+    /// On the CPU, without optimisations.
     pub fn unoptimised(&self) -> Self {
-        Self { level: Level::None, ..self.clone() }
+        Self { level: Level::None, ..self.on_cpu() }
+    }
+
+    /// On the CPU, with other rounding: matrices are not packed ahead, and convolutions keep their layout.
+    pub fn with_sums_reordered(&self) -> Self {
+        let level = if self.level == Level::All { Level::Extended } else { self.level };
+        Self { level, packs_weights: false, ..self.on_cpu() }
     }
 
     /// The same, packing each matrix anew in every product. That halves its memory, and sums in another order.
@@ -101,6 +136,16 @@ impl Runtime {
         Self { loads_quickly: false, ..self.clone() }
     }
 
+    /// For a session on the provider, which tells `log` where its nodes go.
+    pub(crate) fn builder_on_provider(&self, log: &PlacementLog) -> Result<SessionBuilder> {
+        let logging =
+            || -> ort::Result<_> { Ok(self.builder()?.with_log_level(LogLevel::Verbose)?.with_logger(log.logger())?) };
+        let mut builder = logging().map_err(Error::environment)?;
+        self.provider.register(&self.provider_options, &mut builder)?;
+        Ok(builder)
+    }
+
+    /// For a session on the CPU.
     pub(crate) fn builder(&self) -> ort::Result<SessionBuilder> {
         let level = match self.level {
             Level::None => GraphOptimizationLevel::Disable,

@@ -17,6 +17,8 @@ impl Export {
             Some(Task::Text2textGenerationWithPast)
         } else if self.has_cache() {
             Some(Task::TextGenerationWithPast)
+        } else if !part.takes_tokens() {
+            None
         } else if rank_of_ids == Some(3) {
             Some(Task::MultipleChoice)
         } else if gives(names::START_LOGITS) || gives(names::END_LOGITS) {
@@ -30,29 +32,46 @@ impl Export {
         }
     }
 
-    /// What it takes to feed the export, with no model at hand. A signature states no facts, so there are none. Where
-    /// the task is not evident, the outputs are taken as they come, as features.
+    /// What it takes to feed the export, with no model at hand. A signature states no facts, so there are none.
     pub fn interface(&self) -> Interface {
-        let (task, facts) = (self.evident_task().unwrap_or(Task::FeatureExtraction), Facts::default());
-        let all_stages: &[Stage] = match (self.has_encoder(), self.has_cache()) {
-            (false, _) => &[Stage::Whole],
-            (true, false) => &[Stage::Encoder, Stage::FirstStep],
-            (true, true) => &[Stage::Encoder, Stage::FirstStep, Stage::NextStep],
-        };
-        let mut stages = BTreeMap::new();
-        for &stage in all_stages {
-            let ports = |names: &[Option<String>], values: &[Value]| {
+        self.interface_for(self.evident_task().unwrap_or(Task::Custom), Facts::default())
+    }
+
+    /// The same where the model is known. The axes of outputs are only as sure as their names make them.
+    pub fn interface_for(&self, task: Task, facts: Facts) -> Interface {
+        let ports_of = |stage: Stage| {
+            let part = self.part(stage);
+            let ports = |names: &[Option<String>], values: &[Value], is_conventional: bool| -> Vec<Port> {
                 let port = |(name, value): (&Option<String>, &Value)| {
-                    let name = name.as_ref()?;
-                    let meaning = Meaning::by_convention(name, task, &facts);
+                    let name = name.as_ref().filter(|name| *name != names::USE_CACHE_BRANCH)?;
+                    let meaning =
+                        if is_conventional { Meaning::by_convention(name, task, &facts) } else { Meaning::Opaque };
                     Some(Port::new(name, dtype(value.element), axes(value, &meaning), meaning, stage, &facts))
                 };
                 names.iter().zip(values).filter_map(port).collect()
             };
-            let part = self.part(stage);
-            let inputs = ports(&part.inputs, &part.signature.inputs);
-            stages.insert(stage, Ports { inputs, outputs: ports(&part.outputs, &part.signature.outputs) });
+            Ports {
+                inputs: ports(&part.inputs, &part.signature.inputs, part.takes_tokens()),
+                outputs: ports(&part.outputs, &part.signature.outputs, true),
+            }
+        };
+        if !self.has_encoder() {
+            return Interface { task, stages: BTreeMap::from([(Stage::Whole, ports_of(Stage::Whole))]), facts };
         }
+
+        // A merged decoder has the ports of both steps, and a separate one for the next steps leaves out some inputs.
+        let is_past = |port: &Port| matches!(port.meaning, Meaning::Past(_));
+        let mut first_step = ports_of(Stage::FirstStep);
+        first_step.inputs.retain(|port| !is_past(port));
+        let mut stages = BTreeMap::from([(Stage::Encoder, ports_of(Stage::Encoder))]);
+        if self.has_cache() {
+            let mut next_step = ports_of(Stage::NextStep);
+            next_step.inputs.retain(is_past);
+            next_step.inputs.splice(..0, first_step.inputs.iter().cloned());
+            next_step.outputs.retain(|port| !port.meaning.is_cross_attention_output());
+            stages.insert(Stage::NextStep, next_step);
+        }
+        stages.insert(Stage::FirstStep, first_step);
         Interface { task, facts, stages }
     }
 }
@@ -60,7 +79,8 @@ impl Export {
 fn dtype(element: Element) -> Dtype {
     match element {
         Element::Bool => Dtype::Bool,
-        Element::Uint8 | Element::Int8 | Element::Int32 | Element::Int64 => Dtype::Int,
+        Element::Int8 | Element::Int16 | Element::Int32 | Element::Int64 => Dtype::Int,
+        Element::Uint8 | Element::Uint16 | Element::Uint32 | Element::Uint64 => Dtype::Int,
         _ => Dtype::Float,
     }
 }

@@ -8,5 +8,5 @@ pub use samples::{PipeCopy, Sample, SampleFile, Texts};
 pub use tokenize::{TokenizeOptions, tokenize};
 pub use tokenizer::{
     BakedPadding, BakedTruncation, Encoded, Fingerprint, Loaded, OtherReadings, Relevance, Text, TextStream, Tokenizer,
-    TokenizerSource, Window, Windows, silence_guarded_panics,
+    TokenizerSource, Window, Windows, probe_texts, silence_guarded_panics,
 };

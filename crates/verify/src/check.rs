@@ -10,8 +10,12 @@ use crate::cases::{Step, run_all};
 use crate::findings::{Findings, Outcome};
 use crate::judge::Rule;
 use crate::measure::{self, Comparison, FiniteRange, Measurement};
+use crate::rejections::reject_nan;
 use crate::report::Report;
 use crate::{Case, CaseKind, Plan, Subject, Tolerance, diagnose, samples};
+
+pub(crate) const NO_F64: &str =
+    "the model does not run in f64, so rounding cannot be told from a fault; --verbose shows why";
 
 /// A check against a reference that runs now.
 pub struct LiveCheck<'a> {
@@ -33,14 +37,13 @@ impl<'a> Prepared<'a> {
         let Self { mut check, expected } = self;
         let mut findings = Findings::new(check.plan.interface, check.plan.settings, subject, report)?;
         findings.report.reference = check.reference.describe();
+        findings.report.rerun = check.reference.abilities().rerun.unwrap_or_default();
+        findings.report.untried.clone_from(&check.plan.rejected);
         findings.report.truncated += check.plan.truncated;
-        findings.report.notes.extend(check.plan.untried());
+        findings.report.notes.extend(check.plan.notes());
         let export = match loaded {
             Ok(export) => export,
-            Err(error) => {
-                diagnose::load_failure(&error, &mut findings);
-                return Ok(());
-            }
+            Err(error) => return diagnose::load_failure(error, &mut findings),
         };
         for (mut case, mut expected) in check.plan.cases.clone().into_iter().zip(expected) {
             let actual = findings.run_export(&mut case, export);
@@ -65,6 +68,9 @@ impl<'a> LiveCheck<'a> {
 
     /// Computes the reference's side, which needs no export yet.
     pub fn prepare(mut self) -> Result<Prepared<'a>> {
+        if self.reference.abilities().may_reject {
+            return self.run_accepted_cases().map(|expected| Prepared { check: self, expected });
+        }
         let mut cases = std::mem::take(&mut self.plan.cases);
         let expected = self.run_reference(&mut cases, Arithmetic::FastAtRealTokens)?;
         // A run may have added generated tokens.
@@ -79,7 +85,11 @@ impl<'a> LiveCheck<'a> {
         self.reference.set_arithmetic(arithmetic);
         let steps = run_all(cases, self.reference, self.plan.interface);
         self.reference.set_arithmetic(Arithmetic::Single);
-        steps
+        let steps = steps?;
+        if self.reference.abilities().may_reject {
+            reject_nan(steps.iter().flatten())?;
+        }
+        Ok(steps)
     }
 
     pub(crate) fn run_case(&mut self, case: &mut Case, arithmetic: Arithmetic) -> Result<Vec<Step>> {
@@ -110,11 +120,14 @@ impl<'a> LiveCheck<'a> {
             matches!(findings.rule(outcome.stage, outcome.port), Rule::Elementwise(_))
                 && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
         };
-        if !outcomes.iter().any(is_beyond_tolerance) || !self.reference.abilities().f64 {
+        if !outcomes.iter().any(is_beyond_tolerance) || self.reference.abilities().rerun.is_none() {
             return Ok(outcomes);
         }
 
-        let exact = self.run_case(case, Arithmetic::Double)?;
+        let Some(exact) = self.run_unless_rejected(case, Arithmetic::Double)? else {
+            findings.note_once(NO_F64);
+            return Ok(outcomes);
+        };
         let outcomes = self.measure_steps(findings, case, expected, actual, Some(&exact))?;
         if !findings.all_pass(&outcomes) && !self.has_rounding_baseline {
             self.add_rounding_baseline(findings)?;
@@ -126,7 +139,7 @@ impl<'a> LiveCheck<'a> {
         self.has_rounding_baseline = true;
         let Some(mut first) = self.plan.cases.first().cloned() else { return Ok(()) };
         let plain = self.run_case(&mut first, Arithmetic::Single)?;
-        let exact = self.run_case(&mut first, Arithmetic::Double)?;
+        let Some(exact) = self.run_unless_rejected(&mut first, Arithmetic::Double)? else { return Ok(()) };
         let outcomes = self.measure_steps(findings, &first, &plain, &plain, Some(&exact))?;
         findings.set_baselines(&outcomes);
         Ok(())
@@ -156,7 +169,7 @@ impl<'a> LiveCheck<'a> {
                     exact: exact.and_then(|steps| steps.get(step)).map(|step| step.doubles(&port.name)).transpose()?,
                 };
                 let (tolerance, rule) =
-                    (self.plan.settings.tolerance_of(&port.name), findings.rule(expected.call.stage, port));
+                    (self.plan.settings.tolerance_of(port), findings.rule(expected.call.stage, port));
                 let mut measured = sides.measure(port, &expected.call.inputs, tolerance, &rule)?;
                 if let Ok(found) = &mut measured {
                     found.is_batch_of_samples = case.is_batch_of_samples;
@@ -233,7 +246,7 @@ pub(crate) fn not_finite_mismatch(
 
 impl Step {
     pub(crate) fn output(&self, name: &str) -> Result<&Array> {
-        self.outputs.get(name).ok_or_else(|| Error::environment(format!("a back end gave no {name}")))
+        self.outputs.get(name).ok_or_else(|| Error::environment(format!("one side of the check gave no {name}")))
     }
 
     pub(crate) fn floats(&self, name: &str) -> Result<&[f32]> {

@@ -1,17 +1,34 @@
 //! After a failure: the smallest case that shows it, whether the graph or the optimiser is at fault, and where.
 
-use lockstep_error::{Error, Result};
+use lockstep_error::{Error, ErrorKind, Result};
 use lockstep_interface::{Arithmetic, Backend};
+
+use lockstep_session::Runtime;
 
 use crate::findings::{Failure, Findings};
 use crate::report::{Blame, Divergence, Report};
 use crate::{Case, CaseKind, LiveCheck, Subject, locate};
 
-pub fn load_failure(error: &Error, findings: &mut Findings<'_>) {
+/// A provider's failure is no verdict on the export.
+pub fn load_failure(error: Error, findings: &mut Findings<'_>) -> Result<()> {
+    if error.kind() == ErrorKind::Environment {
+        return Err(error);
+    }
     let Subject { export, runtime, .. } = findings.subject();
     findings.report.problem(error.to_string());
     findings.report.blame = Some(Blame::of(export.load(&runtime.unoptimised()).is_ok()));
     findings.conclude();
+    Ok(())
+}
+
+/// Whose fault a failure is, by whether it goes away on the CPU, and then without optimisations.
+pub fn blame(subject: Subject<'_>, mut passes: impl FnMut(&mut dyn Backend) -> Result<bool>) -> Result<Blame> {
+    let mut passes_on =
+        |runtime: Runtime| subject.export.load(&runtime).map_or(Ok(false), |mut loaded| passes(&mut loaded));
+    if !subject.runtime.is_on_cpu() && passes_on(subject.runtime.on_cpu())? {
+        return Ok(Blame::Provider);
+    }
+    Ok(Blame::of(passes_on(subject.runtime.unoptimised())?))
 }
 
 pub fn explain<'a>(
@@ -42,12 +59,9 @@ pub fn explain<'a>(
     }
 
     let unoptimised = subject.runtime.unoptimised();
-    let passes_unoptimised = match subject.export.load(&unoptimised) {
-        Ok(mut plain) => passes(check, &mut plain, &mut failure.case, findings)?,
-        Err(_) => false,
-    };
-    findings.report.blame = Some(Blame::of(passes_unoptimised));
-    if !passes_unoptimised
+    let blame = blame(subject, |other| passes(check, other, &mut failure.case, findings))?;
+    findings.report.blame = Some(blame);
+    if blame == Blame::Graph
         && let Some(output) = failure.output
         && let Some(step) = check.run_case(&mut failure.case, Arithmetic::Single)?.get(failure.step)
     {
@@ -101,8 +115,8 @@ fn passes<'a>(
     case: &mut Case,
     findings: &mut Findings<'a>,
 ) -> Result<bool> {
+    let Some(mut expected) = check.run_unless_rejected(case, Arithmetic::Fast)? else { return Ok(true) };
     let Ok(actual) = case.run(export, check.plan.interface) else { return Ok(false) };
-    let mut expected = check.run_case(case, Arithmetic::Fast)?;
     let outcomes = check.compare(findings, case, &mut expected, &actual)?;
     Ok(findings.all_pass(&outcomes))
 }

@@ -96,6 +96,12 @@ impl<'a> Findings<'a> {
         }
     }
 
+    pub fn note_once(&mut self, note: &str) {
+        if !self.report.notes.iter().any(|known| known == note) {
+            self.report.notes.push(note.into());
+        }
+    }
+
     pub fn subject(&self) -> Subject<'a> {
         self.subject
     }
@@ -202,9 +208,10 @@ impl<'a> Findings<'a> {
             report.problem("no output could be compared".into());
         }
         if report.outputs.iter().any(OutputReport::passed_as_rounding) {
+            let (rerun, first) = report.rerun_in_words();
             report.notes.push(format!(
                 "some differences are beyond the default tolerances and pass as rounding: the export is at most \
-                 {ROUNDING_FACTOR} times as far from libtorch's f64 as libtorch's own f32 is"
+                 {ROUNDING_FACTOR} times as far from {rerun} as {first} is"
             ));
         }
         report.passed = report.problems.is_empty() && report.outputs.iter().all(|output| output.passed);
@@ -228,7 +235,7 @@ impl<'a> Findings<'a> {
     }
 
     fn output_report(&self, totals: &Totals<'_>) -> OutputReport {
-        let (Totals { port, differences, .. }, tolerance) = (totals, self.settings.tolerance_of(&totals.port.name));
+        let (Totals { port, differences, .. }, tolerance) = (totals, self.settings.tolerance_of(totals.port));
         let shares_name = self.totals.iter().any(|other| !other.is_encoders() && other.port.name == port.name);
         OutputReport {
             name: if totals.is_encoders() && shares_name {

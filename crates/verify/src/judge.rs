@@ -9,9 +9,9 @@ use lockstep_interface::{Meaning, Port, Precision};
 use crate::measure::{Measurement, Moments, Rounding, RowMeasurement};
 use crate::{Settings, Tolerance};
 
-/// A right export is within this many times libtorch's own f32 rounding error of the f64 result.
+/// A right export is within this many times the reference's own f32 rounding error of the f64 result.
 pub const ROUNDING_FACTOR: f64 = 8.0;
-/// However badly libtorch rounds, no more than this share of the values' size is put down to rounding.
+/// However badly the reference rounds, no more than this share of the values' size is put down to rounding.
 pub const ROUNDING_CEILING: f64 = 0.01;
 /// With fewer elements, such as a few classes' logits near a tie, a cosine says little.
 const FEW_ELEMENTS: u64 = 128;
@@ -65,7 +65,7 @@ impl Rule {
     }
 
     pub fn for_port(port: &Port, settings: &Settings, precision: Precision) -> Self {
-        Self::of(settings.tolerance_of(&port.name), precision)
+        Self::of(settings.tolerance_of(port), precision)
     }
 }
 
@@ -81,6 +81,11 @@ impl Budget {
 
 pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) -> Verdict {
     match rule {
+        Rule::Elementwise(tolerance)
+            if !tolerance.is_given() && found.differences.beyond == 0 && is_too_small_for_atol(found, baseline) =>
+        {
+            Verdict::Fails
+        }
         Rule::Elementwise(_) if found.differences.beyond == 0 => Verdict::Passes,
         Rule::Elementwise(tolerance) if !tolerance.is_given() && is_rounding(found, baseline) => {
             Verdict::PassesAsRounding
@@ -88,6 +93,14 @@ pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) 
         Rule::Lossy(budget) if is_within_budget(port, budget, found, baseline) => Verdict::Passes,
         _ => Verdict::Fails,
     }
+}
+
+/// Values that are far below the default atol are all within it, whatever they are. So they must agree among themselves.
+fn is_too_small_for_atol(found: &Measurement, baseline: Baseline) -> bool {
+    let moments = found.moments();
+    let size = moments.reference_size().max(baseline.size);
+    // Where the reference gives nothing but zeros, there is no size to go by. Sums of squares of huge values overflow.
+    size > 0.0 && moments.error().is_finite() && moments.error() > ROUNDING_CEILING * size
 }
 
 /// Whether rounding explains every element that is beyond the tolerance. Each row has an allowance of its own, so that
@@ -193,6 +206,14 @@ mod tests {
     fn a_row_that_rounds_badly_excuses_no_other() {
         let found = verdict(Meaning::Hidden, DEFAULT, &[&[1.003], &[1.003]], &[&[1.001], &[1.0]], &[&[1.0], &[1.0]]);
         assert_eq!(found, Verdict::Fails);
+    }
+
+    #[test]
+    fn values_far_below_the_default_atol_must_still_agree() {
+        let of = |rule, export: &[f32]| verdict(Meaning::Opaque, rule, &[export], &[&[1e-6, -3e-6]], &[]);
+        assert_eq!(of(DEFAULT, &[1.0001e-6, -3e-6]), Verdict::Passes);
+        assert_eq!(of(DEFAULT, &[0.0, 0.0]), Verdict::Fails);
+        assert_eq!(of(Rule::Elementwise(Tolerance { atol: Some(1e-4), rtol: None }), &[0.0, 0.0]), Verdict::Passes);
     }
 
     #[test]

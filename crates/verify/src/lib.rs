@@ -11,15 +11,19 @@ mod judge;
 mod locate;
 mod measure;
 mod recording;
+mod rejections;
 pub mod report;
+
 mod samples;
 mod settings;
 mod subject;
+mod survey;
 mod tables;
 
-pub use cases::{Case, CaseKind, Plan};
+pub use cases::{Case, CaseKind, Declared, DeclaredInput, GivenTensors, Plan};
 pub use check::{LiveCheck, Prepared};
 pub use recording::{Pinned, Recording};
 pub use settings::{Samples, Settings, Tolerance};
 pub use subject::{Precisions, Subject};
+pub use survey::survey;
 pub use tables::check_tables;

@@ -1,14 +1,15 @@
-//! Finds the first module whose output diverges: by name in our exports, and by value in others'.
+//! Finds the first module whose output diverges: by name where both sides share names, and otherwise by value.
 
 use std::collections::HashSet;
 
 use lockstep_error::Result;
-use lockstep_interface::{Array, Call, ModuleOutput, Positions, Reference};
+use lockstep_interface::{Array, Call, ModuleOutput, Positions, Reference, TraceNames};
 use lockstep_onnx::proto::Node;
 use lockstep_session::Part;
 use rayon::prelude::*;
 
 use crate::Subject;
+use crate::rejections::unless_rejected;
 use crate::report::Layer;
 
 /// The relative error up to which two values are the same but for rounding.
@@ -16,7 +17,16 @@ const SAME: f64 = 2e-5;
 /// Beyond this, the nearest value of another tool's graph is not the module's at all.
 const UNRELATED: f64 = 0.5;
 /// The operators that a module can end in.
-const ENDINGS: [&str; 16] = [
+const ENDINGS: [&str; 25] = [
+    "Conv",
+    "ConvTranspose",
+    "BatchNormalization",
+    "InstanceNormalization",
+    "MaxPool",
+    "AveragePool",
+    "GlobalAveragePool",
+    "Sigmoid",
+    "Clip",
     "Add",
     "Mul",
     "Div",
@@ -56,15 +66,18 @@ struct Match<'a> {
 }
 
 pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call: &Call) -> Result<Location> {
-    if !reference.abilities().trace {
+    let Some(modules) = unless_rejected(reference.trace(call.stage, &call.inputs))? else {
         return Ok(Location::default());
-    }
-    let modules = reference.trace(call.stage, &call.inputs)?;
-    let part = subject.export.part(call.stage);
-    let has_our_names = part.is_by_lockstep();
+    };
+    let (part, trace_names) = (subject.export.part(call.stage), reference.abilities().trace_names);
+    let matches_by_name = match trace_names {
+        TraceNames::Definition => part.is_by_lockstep(),
+        TraceNames::Modules => false,
+        TraceNames::OnnxValues => true,
+    };
     let names: Vec<&str> = modules.iter().map(|module| name_in_our_export(module, part)).collect();
     let known: HashSet<&str> = names.iter().copied().collect();
-    let is_wanted = |node: &Node| match has_our_names {
+    let is_wanted = |node: &Node| match matches_by_name {
         true => node.output.iter().any(|name| known.contains(without_branch(name))),
         false => ENDINGS.contains(&node.op_type.as_str()),
     };
@@ -81,13 +94,14 @@ pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call
     for (place, module) in modules.iter().enumerate() {
         let Array::F32(expected) = &module.value else { continue };
         let positions = module.port.positions(&call.inputs, expected.shape())?;
-        let candidates = values.par_iter().filter(|(name, _)| !has_our_names || without_branch(name) == names[place]);
+        let candidates = values.par_iter().filter(|(name, _)| !matches_by_name || without_branch(name) == names[place]);
         let measured = candidates.filter_map(|(name, actual)| {
             Some(Match { module: place, value: name, error: relative_error(actual, expected.as_slice()?, &positions)? })
         });
         matches.extend(measured.min_by(|a, b| a.error.total_cmp(&b.error)));
     }
-    if !has_our_names {
+    // Only our own names are sure to mean the same on both sides.
+    if !matches_by_name || trace_names != TraceNames::Definition {
         let is_right = known_to_be_right(&modules, &matches);
         matches.retain(|found| found.error <= SAME || !is_right[found.module]);
     }
@@ -95,7 +109,7 @@ pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call
     let name = |found: &Match<'_>| modules[found.module].port.name.clone();
     let first_divergence = matches.iter().find(|found| found.error > SAME).map(|found| FirstDivergence {
         module: name(found),
-        value: (!has_our_names && found.error < UNRELATED).then(|| found.value.into()),
+        value: (!matches_by_name && found.error < UNRELATED).then(|| found.value.into()),
     });
     let layers = matches.iter().map(|found| Layer { module: name(found), error: found.error }).collect();
     Ok(Location { layers, first_divergence })
@@ -104,10 +118,11 @@ pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call
 /// A module that is also an output has the output's name.
 fn name_in_our_export<'a>(module: &'a ModuleOutput, part: &'a Part) -> &'a str {
     let output = module.output.as_ref().and_then(|name| part.output(name));
-    output.map_or(&module.port.name, |value| &value.name)
+    output.map_or(without_branch(&module.port.name), |value| &value.name)
 }
 
-/// Without the prefix that outputs have inside a merged decoder's branches. No module's path has a slash.
+/// Without the prefix that outputs have inside a merged decoder's branches. No module's path has a slash, and other
+/// exporters start their names with one.
 fn without_branch(name: &str) -> &str {
     name.split_once('/').map_or(name, |(_, inner)| inner)
 }

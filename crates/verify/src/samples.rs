@@ -76,7 +76,7 @@ fn goal(interface: &Interface) -> Goal {
         Task::TokenClassification => Goal::Tags,
         Task::QuestionAnswering => Goal::Answer,
         Task::MultipleChoice => Goal::Choice,
-        Task::FeatureExtraction | Task::SentenceEmbedding => Goal::Embedding,
+        Task::FeatureExtraction | Task::SentenceEmbedding | Task::Custom => Goal::Embedding,
         Task::FillMask | Task::TextGeneration | Task::TextGenerationWithPast | Task::Text2textGenerationWithPast => {
             Goal::Tokens
         }

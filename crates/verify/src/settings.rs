@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use approx::abs_diff_eq;
-use lockstep_interface::Interface;
+use lockstep_interface::{Dtype, Interface, Port};
 use lockstep_text::SampleFile;
 use serde::{Deserialize, Serialize};
 
-use crate::{Case, CaseKind};
+use crate::{Case, CaseKind, GivenTensors};
 
 const DEFAULT_TOLERANCE: f64 = 1e-4;
 const PADDED: [CaseKind; 3] = [CaseKind::RightPadding, CaseKind::LeftPadding, CaseKind::Holes];
@@ -24,6 +24,8 @@ pub struct Settings {
     pub seed: u64,
     pub texts: Vec<String>,
     pub samples: Option<Samples>,
+    /// Inputs of the user's own, a case each.
+    pub tensors: Vec<GivenTensors>,
     /// A case that was kept from an earlier check.
     pub kept_case: Option<Case>,
     /// The share of the reference's score that the export must reach in each metric.
@@ -64,6 +66,7 @@ impl Default for Settings {
             seed: 0,
             texts: Vec::new(),
             samples: None,
+            tensors: Vec::new(),
             kept_case: None,
             min_share: None,
             by_layer: false,
@@ -81,12 +84,14 @@ impl Settings {
         PADDED.into_iter().any(|kind| self.allows(kind))
     }
 
-    /// The most specific pattern counts.
-    pub(crate) fn tolerance_of(&self, output: &str) -> Tolerance {
-        let matching = self.output_tolerances.iter().filter(|(pattern, _)| matches(pattern, output));
+    /// The most specific pattern counts. Integers, such as ids, must be equal unless one is for them.
+    pub(crate) fn tolerance_of(&self, output: &Port) -> Tolerance {
+        let matching = self.output_tolerances.iter().filter(|(pattern, _)| matches(pattern, &output.name));
         let most_specific = matching.max_by_key(|(pattern, _)| pattern.trim_end_matches('*').len());
         let own = most_specific.map(|(_, tolerance)| *tolerance).unwrap_or_default();
-        Tolerance { rtol: own.rtol.or(self.tolerance.rtol), atol: own.atol.or(self.tolerance.atol) }
+        let usual =
+            if output.dtype == Dtype::Float { self.tolerance } else { Tolerance { rtol: Some(0.0), atol: Some(0.0) } };
+        Tolerance { rtol: own.rtol.or(usual.rtol), atol: own.atol.or(usual.atol) }
     }
 
     /// The largest of each tolerance that the user gave for any output.

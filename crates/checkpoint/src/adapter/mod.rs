@@ -62,6 +62,10 @@ impl Adapted {
         Ok(())
     }
 
+    pub fn folder(&self) -> Result<std::path::PathBuf> {
+        Ok(lockstep_files::folder_of(&self.place.fetch(CONFIG_FILE)?).to_owned())
+    }
+
     pub fn merge(&self, base: &mut Weights, base_config: &Json) -> Result<()> {
         let Some(file) = WEIGHTS_FILES.into_iter().find(|name| self.place.has(name)) else {
             return Err(Error::input(format!("there is no {} in {}", WEIGHTS_FILES[0], self.place)));

@@ -10,9 +10,9 @@ use lockstep_models::labels;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::ModelFiles;
 use super::write::exported_config;
 use super::{Findings, config_in, differs};
-use crate::opened::Opened;
 
 /// What consumers read of any model's config. Each is compared where both configs state it.
 const LIMIT_KEYS: [&str; 3] = ["max_position_embeddings", "n_positions", "pad_token_id"];
@@ -71,9 +71,9 @@ pub struct ExpectedConfig {
 }
 
 impl ExpectedConfig {
-    pub fn of(opened: &Opened<'_>) -> Result<Self> {
-        let (description, interface) = (&opened.checkpoint.description, &opened.definition.interface);
-        let config = exported_config(&description.config, &opened.definition);
+    pub fn of(model: &ModelFiles<'_>) -> Result<Self> {
+        let (description, interface) = (model.description, model.interface);
+        let config = exported_config(&description.config, model.definition);
         let decoder_keys: &[&str] = if interface.task.generates() { &DECODER_KEYS } else { &[] };
         let mut stated = config.clone();
         stated.retain(|key, _| LIMIT_KEYS.contains(&key.as_str()) || decoder_keys.contains(&key.as_str()));

@@ -9,11 +9,11 @@ use lockstep_files::file_names::TRANSFORMER_SETTINGS;
 use lockstep_models::FAMILIES;
 use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 
-use crate::opened::Opened;
+use super::ModelFiles;
 
 /// The model's tokenizer, and what a user should know about it.
-pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<String>)> {
-    let tokenizer = match source_of_checkpoint(opened).load()? {
+pub fn load_tokenizer(model: &ModelFiles<'_>) -> Result<(Option<Tokenizer>, Vec<String>)> {
+    let tokenizer = match source_of_checkpoint(model).load()? {
         Loaded::Ready(tokenizer) => *tokenizer,
         Loaded::Missing => {
             let warning = "the model has no tokenizer, so the export gets none and the cases use random tokens; \
@@ -30,7 +30,7 @@ pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<Str
     };
 
     let mut warnings = Vec::new();
-    let (size, rows) = (tokenizer.vocabulary_size(), opened.definition.interface.facts.vocabulary);
+    let (size, rows) = (tokenizer.vocabulary_size(), model.interface.facts.vocabulary);
     if size > rows {
         warnings.push(format!(
             "the tokenizer has {size} tokens and the embedding table {rows} rows, so texts with the later ones cannot \
@@ -55,6 +55,23 @@ pub fn load_tokenizer(opened: &Opened<'_>) -> Result<(Option<Tokenizer>, Vec<Str
         );
     }
     Ok((Some(tokenizer), warnings))
+}
+
+/// The tokenizer of a model that Lockstep does not define. One that cannot be built is no reason not to check the graph.
+pub fn load_tokenizer_of_undefined(
+    description: &Description,
+    lowercase: Option<bool>,
+    notes: &mut Vec<String>,
+) -> Option<Tokenizer> {
+    let source = TokenizerSource { lowercase, ..source_of_files(&description.files, &description.config) };
+    let reason = match source.load() {
+        Ok(Loaded::Ready(tokenizer)) => return Some(*tokenizer),
+        Ok(Loaded::Missing) => "there is no tokenizer".into(),
+        Ok(Loaded::Unsupported { class }) => unsupported(&class).to_string(),
+        Err(error) => format!("the tokenizer cannot be built ({error})"),
+    };
+    notes.push(format!("{reason}, so the cases use random tokens; --tokenizer names one"));
+    None
 }
 
 /// The tokenizer of a model whose weights were not opened, and which is called `name` in messages.
@@ -90,17 +107,17 @@ pub fn tokenizer_files_in(folder: &Path) -> BTreeMap<String, PathBuf> {
 }
 
 /// What other programs make of the checkpoint's tokenizer files. They know its limit only from its config.
-pub fn other_readings(opened: &Opened<'_>) -> OtherReadings {
-    let description = &opened.checkpoint.description;
+pub fn other_readings(model: &ModelFiles<'_>) -> OtherReadings {
+    let description = model.description;
     let source = source_of_files(&description.files, &description.config);
-    TokenizerSource { lowercase: opened.source.lowercase, ..source }.other_readings()
+    TokenizerSource { lowercase: model.lowercase, ..source }.other_readings()
 }
 
-fn source_of_checkpoint<'a>(opened: &'a Opened<'_>) -> TokenizerSource<'a> {
-    let description = &opened.checkpoint.description;
+fn source_of_checkpoint<'a>(model: &ModelFiles<'a>) -> TokenizerSource<'a> {
+    let description = model.description;
     TokenizerSource {
-        positions: opened.definition.interface.facts.positions,
-        lowercase: opened.source.lowercase,
+        positions: model.interface.facts.positions,
+        lowercase: model.lowercase,
         ..source_of_files(&description.files, &description.config)
     }
 }

@@ -7,26 +7,41 @@ mod load;
 mod sentence;
 mod slow_tokenizer;
 mod tokenizer;
+mod transformers;
 mod write;
 
 use std::path::Path;
 
-use lockstep_checkpoint::Json;
+use lockstep_checkpoint::{Description, Json};
 use lockstep_error::Result;
 use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG, MODEL_SETTINGS, MODULES};
 use lockstep_files::read_json;
 use lockstep_interface::Interface;
+use lockstep_models::Definition;
 use lockstep_text::{Fingerprint, Texts, Tokenizer};
 use lockstep_verify::report::Report;
 use serde::{Deserialize, Serialize};
 
-use crate::opened::Opened;
 use config::ExpectedConfig;
-pub use load::{load_tokenizer, require_tokenizer, tokenizer_in};
+pub use load::{load_tokenizer, load_tokenizer_of_undefined, require_tokenizer, tokenizer_in};
 use sentence::ExpectedModules;
 use slow_tokenizer::ExpectedSlowTokenizer;
 use tokenizer::ExpectedTokenizer;
+pub use transformers::compare_with_transformers;
 pub use write::write;
+
+/// A model's own files, which are what an export's must amount to.
+#[derive(Clone, Copy)]
+pub struct ModelFiles<'a> {
+    pub description: &'a Description,
+    pub interface: &'a Interface,
+    /// Nothing for a model that Lockstep does not define.
+    pub definition: Option<&'a Definition>,
+    /// Overrides what the tokenizer's files say about case.
+    pub lowercase: Option<bool>,
+    /// Whether the config is the model's. That beside a module's tokenizer may be another's.
+    pub has_config: bool,
+}
 
 /// The files at the top of a folder from which consumers take settings or tokens.
 pub fn file_names() -> impl Iterator<Item = &'static str> {
@@ -42,22 +57,24 @@ pub fn config_in(folder: &Path, name: &str) -> Result<Json> {
 /// Notes in `report` how the files in an export's folder differ from the source's, also on the user's `texts`.
 pub fn compare_with_source(
     folder: &Path,
-    opened: &Opened<'_>,
+    model: &ModelFiles<'_>,
     tokenizer: Option<&Tokenizer>,
     texts: &Texts,
     report: &mut Report,
 ) -> Result<()> {
-    let (interface, mut findings) = (&opened.definition.interface, Findings::default());
+    let (interface, mut findings) = (model.interface, Findings::default());
     // Parsing a large tokenizer can take longer than the rest of a check, and the files that we write hold the very
     // tokenizer that is already loaded.
     if let Some(tokenizer) = tokenizer
-        && !write::has_our_tokenizer(folder, opened, tokenizer)?
+        && !(model.definition.is_some() && write::has_our_tokenizer(folder, model, tokenizer)?)
     {
-        findings = tokenizer::compare_with_source(folder, opened, tokenizer, texts)?;
-        ExpectedSlowTokenizer::of(opened, tokenizer)?.compare(folder, &mut findings)?;
+        findings = tokenizer::compare_with_source(folder, model, tokenizer, texts)?;
+        ExpectedSlowTokenizer::of(model, tokenizer)?.compare(folder, &mut findings)?;
     }
-    ExpectedConfig::of(opened)?.compare(folder, interface, &mut findings)?;
-    if let Some(modules) = ExpectedModules::of(&opened.checkpoint.description)? {
+    if model.has_config {
+        ExpectedConfig::of(model)?.compare(folder, interface, &mut findings)?;
+    }
+    if let Some(modules) = ExpectedModules::of(model.description)?.filter(|_| model.has_config) {
         modules.compare(folder, &mut findings)?;
     }
     findings.add_to(report);
@@ -75,19 +92,19 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn of(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+    pub fn of(model: &ModelFiles<'_>, tokenizer: Option<&Tokenizer>) -> Result<Self> {
         let fingerprint = tokenizer.map(Fingerprint::of).transpose()?;
         let mut tokenizer_settings = None;
         if let (Some(tokenizer), Some(fingerprint)) = (tokenizer, &fingerprint) {
-            tokenizer_settings = Some(ExpectedTokenizer::for_recording(opened, tokenizer, fingerprint)?);
+            tokenizer_settings = Some(ExpectedTokenizer::for_recording(model, tokenizer, fingerprint)?);
         }
         Ok(Self {
             tokenizer: fingerprint,
             tokenizer_settings,
-            slow_tokenizer: tokenizer.map(|tokenizer| ExpectedSlowTokenizer::of(opened, tokenizer)).transpose()?,
+            slow_tokenizer: tokenizer.map(|tokenizer| ExpectedSlowTokenizer::of(model, tokenizer)).transpose()?,
 
-            config: Some(ExpectedConfig::of(opened)?),
-            modules: ExpectedModules::of(&opened.checkpoint.description)?,
+            config: model.has_config.then(|| ExpectedConfig::of(model)).transpose()?,
+            modules: ExpectedModules::of(model.description)?.filter(|_| model.has_config),
         })
     }
 

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ModelFiles;
 use super::{Findings, config_in, differs};
-use crate::opened::Opened;
 
 const VOCABULARY_FILES: [&[&str]; 2] = [&["vocab.txt", "vocab.json", "merges.txt"], &SENTENCEPIECE];
 
@@ -29,8 +29,8 @@ pub struct ExpectedSlowTokenizer {
 }
 
 impl ExpectedSlowTokenizer {
-    pub fn of(opened: &Opened<'_>, tokenizer: &Tokenizer) -> Result<Self> {
-        let (description, interface) = (&opened.checkpoint.description, &opened.definition.interface);
+    pub fn of(model: &ModelFiles<'_>, tokenizer: &Tokenizer) -> Result<Self> {
+        let (description, interface) = (model.description, model.interface);
         let config = description.settings(TOKENIZER_CONFIG)?;
         let mut expected = Self { gives_mask: gives_mask(&config), ..Self::default() };
         for (name, path) in

@@ -15,8 +15,8 @@ use lockstep_text::{
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ModelFiles;
 use super::{Findings, config_in, differs, load};
-use crate::opened::Opened;
 
 /// Blocks of Unicode on which a live check compares every character: the alphabets, punctuation and symbols, kana,
 /// and the ligatures and full-width forms that normalizers rewrite.
@@ -27,7 +27,7 @@ const SWEPT_CHARACTERS: [std::ops::RangeInclusive<char>; 4] =
 #[derive(Serialize, Deserialize)]
 pub struct ExpectedTokenizer {
     /// For a folder that has no config to say so.
-    default_class: String,
+    default_class: Option<String>,
     usage: Usage,
     /// Those of the other readings of the model's files, where they differ from the model's.
     other_fingerprints: Vec<Fingerprint>,
@@ -66,13 +66,13 @@ type Comparison<'a> = &'a dyn Fn(&Tokenizer) -> Result<Option<String>>;
 
 pub fn compare_with_source(
     folder: &Path,
-    opened: &Opened<'_>,
+    model: &ModelFiles<'_>,
     tokenizer: &Tokenizer,
     texts: &Texts,
 ) -> Result<Findings> {
-    let (interface, mut findings) = (&opened.definition.interface, Findings::default());
-    let mut expected = ExpectedTokenizer::new(opened, tokenizer);
-    let Some(exported) = Exported::read(folder, Some(&expected.default_class), &mut findings) else {
+    let (interface, mut findings) = (model.interface, Findings::default());
+    let mut expected = ExpectedTokenizer::new(model, tokenizer);
+    let Some(exported) = Exported::read(folder, expected.default_class.as_deref(), &mut findings) else {
         return Ok(findings);
     };
     let (texts, relevance) = (texts_to_compare(texts, &mut findings), relevance(interface));
@@ -88,7 +88,7 @@ pub fn compare_with_source(
         return Ok(findings);
     }
 
-    let others = load::other_readings(opened);
+    let others = load::other_readings(model);
     let is_other_reading = |other: &Tokenizer| {
         for reading in others.file.iter().chain(&others.by_version) {
             if live_difference(reading, &Fingerprint::of(reading)?, other, &texts, relevance)?.is_none() {
@@ -111,7 +111,7 @@ pub fn compare_with_recording(
     interface: &Interface,
 ) -> Result<Findings> {
     let (relevance, mut findings) = (relevance(interface), Findings::default());
-    let default_class = expected.map(|expected| expected.default_class.as_str());
+    let default_class = expected.and_then(|expected| expected.default_class.as_deref());
     let Some(exported) = Exported::read(folder, default_class, &mut findings) else { return Ok(findings) };
     let with_model = |other: &Tokenizer| fingerprint.difference(other, relevance);
     let Some(expected) = expected else {
@@ -132,7 +132,7 @@ pub fn compare_with_recording(
     Ok(findings)
 }
 
-fn relevance(interface: &Interface) -> Relevance {
+pub(super) fn relevance(interface: &Interface) -> Relevance {
     Relevance { segments: interface.facts.segments > 1, decoding: interface.task.generates() }
 }
 
@@ -232,9 +232,9 @@ impl Exported {
 }
 
 impl ExpectedTokenizer {
-    fn new(opened: &Opened<'_>, tokenizer: &Tokenizer) -> Self {
+    fn new(model: &ModelFiles<'_>, tokenizer: &Tokenizer) -> Self {
         Self {
-            default_class: opened.definition.family.tokenizer.default_class.into(),
+            default_class: model.definition.map(|definition| definition.family.tokenizer.default_class.into()),
             usage: Usage::of(tokenizer),
             other_fingerprints: Vec::new(),
             other_usages: Vec::new(),
@@ -244,9 +244,9 @@ impl ExpectedTokenizer {
     }
 
     /// With the other readings, since the model's files will not be at hand. `fingerprint` is that of `tokenizer`.
-    pub fn for_recording(opened: &Opened<'_>, tokenizer: &Tokenizer, fingerprint: &Fingerprint) -> Result<Self> {
-        let mut expected = Self::new(opened, tokenizer);
-        let others = load::other_readings(opened);
+    pub fn for_recording(model: &ModelFiles<'_>, tokenizer: &Tokenizer, fingerprint: &Fingerprint) -> Result<Self> {
+        let mut expected = Self::new(model, tokenizer);
+        let others = load::other_readings(model);
         expected.add_usages(&others);
         for reading in others.file.iter().chain(&others.by_version) {
             let other = Fingerprint::of(reading)?;

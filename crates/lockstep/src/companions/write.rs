@@ -14,16 +14,16 @@ use lockstep_text::Tokenizer;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::ModelFiles;
 use super::load::tokenizer_file_names;
-use crate::opened::Opened;
 
 enum Contents {
     CopyOf(PathBuf),
     Text(String),
 }
 
-pub fn write(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
-    for (name, contents) in plan(opened, tokenizer)? {
+pub fn write(model: &ModelFiles<'_>, tokenizer: Option<&Tokenizer>, folder: &Path) -> Result<()> {
+    for (name, contents) in plan(model, tokenizer)? {
         let path = folder.join(name);
         let written = fs::create_dir_all(folder_of(&path));
         let written = match contents {
@@ -40,8 +40,8 @@ pub fn write(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>, folder: &Path) 
 }
 
 /// Whether every file in `folder` that decides what its tokenizer does is, byte for byte, what [`write()`] makes.
-pub fn has_our_tokenizer(folder: &Path, opened: &Opened<'_>, tokenizer: &Tokenizer) -> Result<bool> {
-    let mut planned = plan(opened, Some(tokenizer))?;
+pub fn has_our_tokenizer(folder: &Path, model: &ModelFiles<'_>, tokenizer: &Tokenizer) -> Result<bool> {
+    let mut planned = plan(model, Some(tokenizer))?;
     let read = |path: &Path| fs::read(path).map_err(|cause| Error::reading(path, cause));
     for name in tokenizer_file_names().chain([CONFIG]) {
         let path = folder.join(name);
@@ -59,14 +59,14 @@ pub fn has_our_tokenizer(folder: &Path, opened: &Opened<'_>, tokenizer: &Tokeniz
 }
 
 /// Each file by its path in the folder. What needs no change is copied as it is.
-fn plan(opened: &Opened<'_>, tokenizer: Option<&Tokenizer>) -> Result<BTreeMap<String, Contents>> {
-    let description = &opened.checkpoint.description;
+fn plan(model: &ModelFiles<'_>, tokenizer: Option<&Tokenizer>) -> Result<BTreeMap<String, Contents>> {
+    let description = model.description;
     let mut files = BTreeMap::new();
     for (name, path) in description.files.iter().chain(&description.module_files) {
         files.insert(name.clone(), Contents::CopyOf(path.clone()));
     }
 
-    let config = exported_config(&description.config, &opened.definition);
+    let config = exported_config(&description.config, model.definition);
     let is_unchanged = config == read_json::<Json>(&description.config_path)?;
     let config = if is_unchanged { Contents::CopyOf(description.config_path.clone()) } else { pretty(&config)? };
     files.insert(CONFIG.into(), config);
@@ -102,7 +102,8 @@ fn pretty(json: &impl Serialize) -> Result<Contents> {
 }
 
 /// The config, with the sizes that the tensors decide or that consumers cannot work out.
-pub fn exported_config(config: &Json, definition: &Definition) -> Json {
+pub fn exported_config(config: &Json, definition: Option<&Definition>) -> Json {
+    let Some(definition) = definition else { return config.clone() };
     let (mut config, facts) = (config.clone(), &definition.interface.facts);
     config.insert("vocab_size".into(), facts.vocabulary.into());
     config.extend(definition.implied.clone());

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::Entry;
-use super::keys::{take, text};
-use crate::{CheckOptions, ExportOptions, Model};
+use crate::ExportOptions;
+use crate::options::keys::{Options, take, text};
 
 const VERSION: i64 = 1;
 const MAX_ROWS: usize = 10_000;
@@ -155,16 +155,7 @@ impl Combination {
             Some(_) => {}
         }
         let EntryKeys { name, tags, optional, export } = take(keys)?;
-        let model = Model { source: take(keys)?, ..take(keys)? };
-        // Both structs have a `dtype`. It is the type to write or, beside `export`, the type that the export is held to.
-        let held_to = if export.is_some() { keys.remove_entry("dtype") } else { None };
-        let convert: ExportOptions = take(keys)?;
-        keys.extend(held_to);
-        let check = CheckOptions { runtime: take(keys)?, samples: take(keys)?, ..take(keys)? };
-        if let Some(key) = keys.keys().next() {
-            let problem = format!("{key} is not a known key; the keys are named like the flags of `lockstep convert`");
-            return Err(Error::input(problem));
-        }
+        let Options { model, convert, check } = Options::take_all(keys, export.is_some())?;
 
         let name = name.unwrap_or_else(|| last_component(&model.source.name).to_owned());
         let name = [vec![name], self.label].concat().join(" ");
@@ -199,15 +190,22 @@ impl Entry {
     fn resolve_paths(&mut self, folder: &Path) {
         let check = &mut self.check;
         let paths = [&mut self.export, &mut check.samples.file, &mut check.case, &mut check.runtime.ort_library];
-        for path in paths.into_iter().flatten() {
+        for path in paths.into_iter().flatten().chain(&mut check.tensors) {
             *path = folder.join(&path);
+        }
+        // A bare name is looked for on `PATH`.
+        if let Some(python) =
+            check.python.as_mut().filter(|python| python.components().count() > 1 || folder.join(python).exists())
+        {
+            *python = folder.join(&python);
         }
         let source = &mut self.model.source;
         let others = [&mut source.config, &mut source.tokenizer, &mut source.base];
         for name in others.into_iter().flatten().chain([&mut source.name]) {
             let on_disk = folder.join(&name);
+            let is_function = name.rsplit_once(':').is_some_and(|(file, _)| folder.join(file).is_file());
             // Any other name is a Hub id.
-            if on_disk.exists() || name.starts_with('.') {
+            if on_disk.exists() || is_function || name.starts_with('.') {
                 *name = on_disk.display().to_string();
             }
         }

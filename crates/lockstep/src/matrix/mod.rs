@@ -1,7 +1,6 @@
 //! `check`: runs the matrix of conversions and checks in a `lockstep.toml`.
 
 mod file;
-mod keys;
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;

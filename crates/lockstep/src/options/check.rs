@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
 use lockstep_text::SampleFile;
-use lockstep_verify::{Samples, Settings};
+use lockstep_verify::{GivenTensors, Samples, Settings};
 use serde::Deserialize;
 
 use super::require_positive;
-use crate::{CaseKind, Level, Precision, SampleOptions, Tolerance};
+use crate::{CaseKind, Level, Precision, Provider, SampleOptions, Tolerance};
 
 const DEFAULT_BATCH_SIZE: usize = 16;
 const DEFAULT_WINDOW_OVERLAP: usize = 128;
@@ -37,6 +37,14 @@ pub struct CheckOptions {
     pub seed: u64,
     /// The file in which an earlier check kept a failing case, to run that again.
     pub case: Option<PathBuf>,
+    /// Files of inputs for the model, in safetensors or npz. Each is a case, and they take the place of seeded values.
+    pub tensors: Vec<PathBuf>,
+    /// What runs a checkpoint. Unless given, libtorch.
+    pub reference: Option<ReferenceKind>,
+    /// The Python that runs transformers or your module, or its environment's folder. Unless given, the active one.
+    pub python: Option<PathBuf>,
+    /// Lets transformers run code that comes with the model.
+    pub trust_remote_code: bool,
     /// Takes a TorchScript archive's own forward as the reference.
     pub archive_forward: bool,
     /// For `verify`, the type whose rule the export is judged by. Unless given, a recording or the export says.
@@ -63,6 +71,18 @@ pub struct CheckOptions {
     pub min_share: Option<f64>,
 }
 
+/// What runs a checkpoint, for its export to be held to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display, strum::EnumString, strum::VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum ReferenceKind {
+    /// Lockstep's own definition of the model, with no Python.
+    Libtorch,
+    /// The transformers that you have installed.
+    Transformers,
+}
+
 /// How ONNX Runtime is run.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -73,6 +93,11 @@ pub struct RuntimeOptions {
     pub level: Level,
     /// Your own ONNX Runtime library.
     pub ort_library: Option<PathBuf>,
+    /// What it runs the export on. It must be part of that library.
+    pub provider: Provider,
+    /// That provider's options, by ONNX Runtime's names.
+    #[serde(rename = "provider-option")]
+    pub provider_options: Vec<(String, String)>,
 }
 
 impl RuntimeOptions {
@@ -85,11 +110,36 @@ impl RuntimeOptions {
 }
 
 impl CheckOptions {
+    /// Whether any option would be ignored if there were no check.
+    pub(crate) fn asks_for_a_check(&self) -> bool {
+        let has_cases =
+            !self.texts.is_empty() || !self.tensors.is_empty() || self.case.is_some() || self.samples.file.is_some();
+        let has_tolerances = self.rtol.is_some() || self.atol.is_some() || !self.tolerances.is_empty();
+        let has_reference = self.reference.is_some() || self.archive_forward;
+        has_cases
+            || has_tolerances
+            || has_reference
+            || self.min_share.is_some()
+            || self.runtime.provider != Provider::Cpu
+    }
+
+    pub(crate) fn uses_transformers(&self) -> bool {
+        self.reference == Some(ReferenceKind::Transformers)
+    }
+
     /// Refuses options that would have no effect.
     pub(crate) fn check_combination(&self) -> Result<()> {
         if let Some(kind) = self.skip.iter().find(|kind| !CaseKind::OPTIONAL.contains(kind)) {
             let optional = CaseKind::OPTIONAL.map(<&str>::from).join(", ");
             return Err(Error::input(format!("--skip cannot switch off {kind} cases, only {optional}")));
+        }
+        if self.archive_forward && self.uses_transformers() {
+            return Err(Error::input("--archive-forward and --reference transformers name two references"));
+        }
+        if self.trust_remote_code && !self.uses_transformers() {
+            return Err(Error::input(
+                "--trust-remote-code needs --reference transformers, since nothing else runs such code",
+            ));
         }
         self.samples.check_combination()?;
         self.samples.require_file("--batch-size", self.batch_size.is_some())?;
@@ -153,6 +203,7 @@ impl CheckOptions {
             seed: self.seed,
             texts: self.texts.clone(),
             samples,
+            tensors: self.tensors.iter().map(|path| GivenTensors::read(path)).collect::<Result<_>>()?,
             kept_case: self.case.as_deref().map(lockstep_files::read_json).transpose()?,
             min_share: self.min_share,
             by_layer: self.by_layer,

@@ -5,12 +5,13 @@
 
 mod check;
 mod export;
+pub(crate) mod keys;
 mod model;
 mod texts;
 
 use lockstep_error::{Error, Result};
 
-pub use check::{CheckOptions, RuntimeOptions};
+pub use check::{CheckOptions, ReferenceKind, RuntimeOptions};
 pub use export::{ExportOptions, Layout};
 pub use model::{Model, Source, parse_task};
 pub use texts::{SampleOptions, TextOptions};

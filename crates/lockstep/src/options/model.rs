@@ -5,6 +5,7 @@ use std::path::Path;
 use lockstep_error::{Error, Result};
 use lockstep_interface::Task;
 use lockstep_models::{Extra, Head, Request};
+use lockstep_reference::python::Connection;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use strum::VariantArray;
@@ -13,7 +14,8 @@ use strum::VariantArray;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Source {
-    /// A Hub id, a folder, or a weights file with its config and tokenizer beside it.
+    /// A Hub id, a folder, or a weights file with its config and tokenizer beside it. To check an export, also
+    /// `FILE.py:FUNCTION` or a `.pt2` file.
     #[serde(rename = "model")]
     pub name: String,
     /// A branch, tag or commit on the Hub.
@@ -33,6 +35,10 @@ pub struct Source {
     /// Shows the progress of downloads and samples, through [`set_progress_display`](crate::set_progress_display).
     #[serde(skip)]
     pub progress: bool,
+    /// The Python that started this program, if its module is the reference.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub live: Option<Connection>,
 }
 
 /// A checkpoint, and what its export computes.
@@ -71,6 +77,25 @@ impl Model {
     pub fn new(name: impl AsRef<Path>) -> Self {
         let source = Source { name: name.as_ref().to_string_lossy().into(), ..Source::default() };
         Self { source, ..Self::default() }
+    }
+
+    /// Refuses the options that only a checkpoint has a use for. `what` is the model instead.
+    pub(crate) fn refuse_checkpoint_options(&self, what: &str) -> Result<()> {
+        let source = &self.source;
+        let flags = [
+            ("--revision", source.revision.is_some()),
+            ("--config", source.config.is_some()),
+            ("--set", !source.set.is_empty()),
+            ("--base", source.base.is_some()),
+            ("--prefix", source.prefix.is_some()),
+            ("--outputs", !self.outputs.is_empty()),
+            ("--head", !self.heads.is_empty()),
+            ("--leave-out", !self.leave_out.is_empty()),
+        ];
+        match flags.into_iter().find(|(_, is_given)| *is_given) {
+            Some((flag, _)) => Err(Error::input(format!("{flag} is for a checkpoint, and {} is {what}", source.name))),
+            None => Ok(()),
+        }
     }
 
     /// Refuses options that contradict each other.

@@ -21,12 +21,14 @@ fn unfinished() -> MutexGuard<'static, BTreeMap<PathBuf, Vec<PathBuf>>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For a program that is being interrupted: waits until no export is half moved, and removes unfinished exports.
+/// For a program that is being interrupted: waits until no export is half moved, removes unfinished exports, and
+/// ends any Python that a check started.
 ///
 /// Conversions in other threads never return after this, so end the process next. Do that without running exit
 /// handlers (`_exit`), since ONNX Runtime's would free memory that its threads are still using.
 pub fn prepare_to_exit() {
     std::mem::forget(RUNNING.write());
+    lockstep_reference::python::stop_all();
     for (folder, parents) in unfinished().iter() {
         remove(folder, parents);
     }

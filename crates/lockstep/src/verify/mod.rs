@@ -1,66 +1,109 @@
 //! `verify` and `record`.
 
+mod against;
 mod precision;
 mod proof;
 mod record;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use lockstep_checkpoint::Checkpoint;
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Interface, Task, names};
+use lockstep_interface::Interface;
+use lockstep_reference::python::ModelSource;
 use lockstep_session::Export;
+use lockstep_verify::Recording;
 use lockstep_verify::report::Report;
-use lockstep_verify::{Recording, Settings, Subject};
 
-use crate::metadata::Metadata;
-use crate::opened::{self, Opened};
-use crate::{CheckOptions, Model, companions, engines, foreign};
-use precision::Stated;
+use crate::references::{LazyPython, ModelKind};
+use crate::{CheckOptions, Model, opened};
+use against::Check;
 pub(crate) use proof::{Proof, joined};
-pub use record::record;
+pub use record::{record, record_for_export};
 
-/// What exports are held to.
-enum ReferenceSource {
-    Checkpoint(Arc<Checkpoint>),
-    Recording(Box<Recording>),
-}
-
-/// Holds `export`, an ONNX file or a folder from any tool, to `model`, which may be a recording.
+/// Holds `export`, an ONNX file or a folder from any tool, to `model`: a checkpoint, a module or a recording.
 ///
 /// Of a folder, every ONNX file is checked, unless [`CheckOptions::onnx_file`] picks one. An export that is not in
 /// parity is no error: look at [`Report::passed`].
 pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -> Result<Report> {
-    model.check_combination()?;
-    let path = export.as_ref();
-    let listed = list(path, options.onnx_file.as_deref())?;
-    // A damaged export is refused before a model is downloaded.
-    let exports = listed.iter().map(|files| Export::read(path, files)).collect::<Result<Vec<_>>>()?;
-    // Made once, since samples may come from a pipe.
-    let settings = options.settings(model.source.progress)?;
-    let source = match Path::new(&model.source.name) {
-        recording if Recording::is_at(recording) => ReferenceSource::Recording(Recording::read(recording)?.into()),
-        _ => ReferenceSource::Checkpoint(opened::open(&model.source)?.into()),
-    };
-
-    let mut reports = Vec::new();
-    for (files, export) in listed.iter().zip(exports) {
-        let name = describe(files, path);
-        let mut report = Report::about(&model.source.name, name.as_ref());
-        let checked = match &source {
-            ReferenceSource::Checkpoint(checkpoint) => {
-                against_checkpoint(model, checkpoint, export, options, &settings, &mut report)
-            }
-            ReferenceSource::Recording(recording) => {
-                against_recording(model, recording, export, options, &settings, &mut report)
-            }
-        };
-        checked.map_err(|error| if listed.len() > 1 { in_one_of_several(error, &name) } else { error })?;
-        reports.push(report);
+    let (check, exports) = Check::new(model, export.as_ref(), options)?;
+    let mut python = LazyPython::default();
+    match kind_of(model, options)? {
+        ModelKind::Checkpoint => {
+            let checkpoint = opened::open(&model.source)?.into();
+            exports
+                .check_each(model, |export, report| check.against_checkpoint(&checkpoint, export, &mut python, report))
+        }
+        ModelKind::Module(source) => {
+            exports.check_each(model, |export, report| check.against_module(&source, export, &mut python, report))
+        }
+        ModelKind::Recording => {
+            let recording = Recording::read(model.source.name.as_ref())?;
+            exports.check_each(model, |export, report| check.against_recording(&recording, export, report))
+        }
+        ModelKind::Export => {
+            Err(Error::input(format!("{} is an export, and has no weights of PyTorch's", model.source.name))
+                .with_hint("pass its checkpoint as MODEL, or hold one export to another with `lockstep compare`"))
+        }
     }
-    Report::of_folder(path, reports).ok_or_else(|| Error::input(format!("there is no export at {}", path.display())))
+}
+
+/// Holds the export `new` to the export `old`, with no checkpoint. Each is an ONNX file or a folder from any tool.
+///
+/// `old` always runs on the CPU. Of a folder, that is the export which consumers load by default, and in `new` every
+/// ONNX file, unless [`CheckOptions::onnx_file`] picks one.
+pub fn compare(old: &Model, new: impl AsRef<Path>, options: &CheckOptions) -> Result<Report> {
+    let (check, exports) = Check::new(old, new.as_ref(), options)?;
+    let reference = Export::open(old.source.name.as_ref())?;
+    refuse_checkpoint_references(options, &old.source.name)?;
+    exports.check_each(old, |export, report| check.against_export(&reference, export, report))
+}
+
+fn kind_of(model: &Model, options: &CheckOptions) -> Result<ModelKind> {
+    let kind =
+        if model.source.live.is_some() { ModelKind::Module(ModelSource::Live) } else { ModelKind::of(&model.source)? };
+    // A matrix may set one reference for all its rows, and a recording already holds its results.
+    if !matches!(kind, ModelKind::Checkpoint | ModelKind::Recording) {
+        refuse_checkpoint_references(options, &model.source.name)?;
+    }
+    Ok(kind)
+}
+
+fn refuse_checkpoint_references(options: &CheckOptions, name: &str) -> Result<()> {
+    if options.reference.is_some() || options.archive_forward {
+        return Err(Error::input(format!(
+            "--reference and --archive-forward say what runs a checkpoint, and {name} is its own reference"
+        )));
+    }
+    Ok(())
+}
+
+/// The exports at one path that are to be checked.
+struct Exports<'a> {
+    path: &'a Path,
+    all: Vec<Export>,
+}
+
+impl<'a> Exports<'a> {
+    fn read(path: &'a Path, chosen: Option<&Path>) -> Result<Self> {
+        Ok(Self {
+            path,
+            all: list(path, chosen)?.iter().map(|files| Export::read(path, files)).collect::<Result<_>>()?,
+        })
+    }
+
+    fn check_each(self, model: &Model, mut check: impl FnMut(Export, &mut Report) -> Result<()>) -> Result<Report> {
+        let (path, is_one_of_several) = (self.path, self.all.len() > 1);
+        let mut reports = Vec::new();
+        for export in self.all {
+            let name = describe(&export.parts.iter().map(|part| part.path.clone()).collect::<Vec<_>>(), path);
+            let mut report = Report::about(&model.source.name, name.as_ref());
+            check(export, &mut report)
+                .map_err(|error| if is_one_of_several { in_one_of_several(error, &name) } else { error })?;
+            reports.push(report);
+        }
+        Report::of_folder(path, reports)
+            .ok_or_else(|| Error::input(format!("there is no export at {}", path.display())))
+    }
 }
 
 /// The files of each export to check. A `chosen` file is named from the folder, or from its `onnx/`.
@@ -87,84 +130,6 @@ fn in_one_of_several(error: Error, name: &str) -> Error {
     let pick = "to check one export of the folder alone, pass --file";
     let hint = error.hint().map_or(pick.into(), |hint| format!("{hint}; or {pick}"));
     error.within(name).with_hint(hint)
-}
-
-fn against_checkpoint(
-    model: &Model,
-    checkpoint: &Arc<Checkpoint>,
-    mut export: Export,
-    options: &CheckOptions,
-    settings: &Settings,
-    report: &mut Report,
-) -> Result<()> {
-    let metadata = Metadata::of(export.first())?;
-    let stated = Stated::find(options, None, metadata.as_ref(), &export);
-    let stored_renames = metadata.iter().flat_map(|metadata| metadata.options.renames.clone());
-    export.match_names(&stored_renames.chain(model.renames.clone()).collect())?;
-    let is_ours = metadata.is_some();
-    let request = match metadata {
-        Some(metadata) => foreign::stored_request(&export, metadata.request, model.request(), checkpoint),
-        None => foreign::infer_request(&export, model.request(), checkpoint, &mut report.notes)?,
-    };
-
-    let opened = Opened::new(&model.source, checkpoint.clone(), &request)?;
-    let mut proof = Proof::start(&opened, options, settings.clone(), stated.precisions)?;
-    if is_ours {
-        proof.require_all_outputs();
-    }
-    if export.has_encoder() && !export.has_cache() {
-        proof.drop_decoder_cache();
-    }
-    if export.only_starts_cache() && !is_ours && model.task != Some(Task::TextGenerationWithPast) {
-        proof.leave_cache_empty();
-    }
-    let (tokenizer, warnings) = companions::load_tokenizer(&opened)?;
-    report.notes.extend(opened.definition.note.iter().cloned().chain(warnings));
-    let ids = export.first().input(names::INPUT_IDS).cloned();
-    proof.run(ids.as_ref(), tokenizer.as_ref(), report, || Ok(export))?;
-    stated.explain(report);
-    opened::discard(tokenizer);
-    Ok(())
-}
-
-fn against_recording(
-    model: &Model,
-    recording: &Recording,
-    mut export: Export,
-    options: &CheckOptions,
-    settings: &Settings,
-    report: &mut Report,
-) -> Result<()> {
-    let usual = Settings::default();
-    let adds_cases = !settings.texts.is_empty() || settings.samples.is_some() || settings.kept_case.is_some();
-    let changes_cases = settings.seed != usual.seed || settings.longest != usual.longest;
-    if adds_cases || changes_cases || model.request() != Default::default() {
-        return Err(Error::input("a recording fixes its task and its cases, and cannot compute others")
-            .with_hint("pass those options to `lockstep record`, or verify against the model"));
-    }
-    let (interface, pinned) = (recording.interface(), recording.pinned());
-    let runtime = engines::onnx_runtime(&options.runtime, model.source.progress)?;
-    let stated = Stated::find(options, pinned.precision, Metadata::of(export.first())?.as_ref(), &export);
-    let signatures: Vec<_> = export.parts.iter().map(|part| &part.signature).collect();
-    if !pinned.compare_signatures(&signatures, report) {
-        report.start(interface.task, &runtime, stated.precisions.whole);
-        report.reference = "a recording".into();
-        return Ok(());
-    }
-
-    let renames: BTreeMap<_, _> = pinned.renames.clone().into_iter().chain(model.renames.clone()).collect();
-    export.match_names(&renames)?;
-    if let Err(unmatched) = bind_outputs(&mut export, interface, report) {
-        report.problem(unmatched.to_string());
-    }
-    let expected: companions::Expected = serde_json::from_value(pinned.companions.clone())
-        .map_err(|cause| Error::input(format!("the recording {} is damaged: {cause}", model.source.name)))?;
-    for folder in export.folders() {
-        expected.compare(folder, interface, report)?;
-    }
-    recording.check(Subject { export: &export, runtime: &runtime, precisions: stated.precisions }, settings, report)?;
-    stated.explain(report);
-    Ok(())
 }
 
 fn bind_outputs(export: &mut Export, interface: &Interface, report: &mut Report) -> Result<()> {

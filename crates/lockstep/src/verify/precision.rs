@@ -1,5 +1,6 @@
 //! Which type's rule an export is judged by.
 
+use lockstep_error::Result;
 use lockstep_interface::Precision;
 use lockstep_session::{Export, Part};
 use lockstep_verify::Precisions;
@@ -16,14 +17,9 @@ pub struct Stated {
 
 impl Stated {
     /// From `--dtype`, else the recording, else our metadata, else what the graph's products compute in.
-    pub fn find(
-        options: &CheckOptions,
-        recorded: Option<Precision>,
-        metadata: Option<&Metadata>,
-        export: &Export,
-    ) -> Self {
+    pub fn find(options: &CheckOptions, recorded: Option<Precision>, export: &Export) -> Result<Self> {
         // A quantizer keeps the metadata of the file that it starts from, but puts its own name on the result.
-        let metadata = metadata.filter(|_| export.parts.iter().all(Part::is_by_lockstep));
+        let metadata = Metadata::of(export.first())?.filter(|_| export.parts.iter().all(Part::is_by_lockstep));
         let sources = [
             ("--dtype", options.dtype),
             ("the recording", recorded),
@@ -46,7 +42,16 @@ impl Stated {
             _ => None,
         };
         let encoder = if stated.is_some() { precision } else { export.first().computes_in() };
-        Self { precisions: Precisions { whole: precision, encoder }, advice }
+        Ok(Self { precisions: Precisions { whole: precision, encoder }, advice })
+    }
+
+    /// For two exports that are held to each other: the loss of either counts.
+    pub fn or_smaller(self, other: Self) -> Self {
+        let (own, others) = (self.precisions, other.precisions);
+        Self {
+            precisions: Precisions { whole: own.whole.max(others.whole), encoder: own.encoder.max(others.encoder) },
+            ..self
+        }
     }
 
     pub fn explain(self, report: &mut Report) {

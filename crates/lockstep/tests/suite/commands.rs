@@ -77,7 +77,7 @@ fn a_crowded_feed_forward_is_halved_and_stored_once() {
             [("plain", "--no-verify"), ("optimized", "--optimize --longest 16")].map(|(out, flags)| {
                 sandbox.run(0, &format!("convert model {out} {flags}"));
                 let parts = Export::open(&sandbox.path(out)).unwrap().parts;
-                let tensors = parts.into_iter().flat_map(|part| part.model.graph.unwrap().initializer);
+                let tensors = parts.into_iter().flat_map(|part| part.model.graph.clone().unwrap().initializer);
                 tensors.filter(|tensor| tensor.name.contains("weight")).collect::<Vec<_>>()
             });
         let bytes =

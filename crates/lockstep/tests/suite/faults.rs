@@ -153,7 +153,7 @@ fn the_smallest_case_that_shows_a_fault_is_named() {
     assert_eq!(condition("Wrong for a single token").unwrap(), "only with one token");
     assert_eq!(
         condition("Right padding assumed").unwrap(),
-        "only with left padding, masks with holes, long left padding"
+        "only with several pairs, left padding, masks with holes, long left padding"
     );
     assert_eq!(condition("Another activation"), None);
 }

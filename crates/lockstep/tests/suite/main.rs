@@ -6,6 +6,7 @@ mod bad_input;
 mod checkpoints;
 mod commands;
 mod companions;
+mod compare;
 mod coverage;
 mod faults;
 mod goldens;

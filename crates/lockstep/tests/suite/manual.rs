@@ -47,7 +47,9 @@ fn the_table_of_models_lists_each_familys_tasks() {
 #[test]
 fn every_flag_is_in_the_manual() {
     let (sandbox, manual) = (Sandbox::new(), page("docs/commands.md"));
-    for command in ["convert", "verify", "record", "check", "tokenize", "generate", "inspect", "bench", "doctor"] {
+    for command in
+        ["convert", "verify", "compare", "record", "check", "tokenize", "generate", "inspect", "bench", "doctor"]
+    {
         let help = sandbox.run(0, &format!("{command} --help")).stdout;
         for flag in help.lines().filter_map(|line| line.split_whitespace().next()).filter(|word| word.starts_with("--"))
         {

@@ -61,10 +61,15 @@ pub struct Digests {
     added_tokens: String,
 }
 
+/// Texts that tell most tokenizers apart.
+pub fn probe_texts() -> Vec<Text> {
+    PROBES.map(Text::single).into_iter().chain([Text::pair(PROBES[0], PROBES[1])]).collect()
+}
+
 impl Fingerprint {
     pub fn of(tokenizer: &Tokenizer) -> Result<Self> {
         let mut probes = Vec::new();
-        for text in PROBES.map(Text::single).into_iter().chain([Text::pair(PROBES[0], PROBES[1])]) {
+        for text in probe_texts() {
             let row = tokenizer.encode_plain(&text, None)?;
             probes.push(Probe(text, row.ids, row.type_ids));
         }
@@ -143,6 +148,17 @@ impl Tokenizer {
         let text = Text { first: start_of(&text.first), second: text.second.as_deref().map(start_of) };
         let row = self.encode_plain(&text, None)?;
         Probe(text, row.ids, row.type_ids).difference(other, relevance)
+    }
+
+    /// The same, where another program gave the `ids` and the `segments` for the text.
+    pub fn difference_from(
+        &self,
+        text: &Text,
+        ids: &[u32],
+        segments: &[u32],
+        relevance: Relevance,
+    ) -> Result<Option<String>> {
+        Probe(text.clone(), ids.into(), segments.into()).difference(self, relevance)
     }
 
     fn digests(&self) -> Result<Digests> {

@@ -31,7 +31,7 @@ use chat::ChatTemplate;
 use class::Class;
 use config::{TokenizerConfig, Version};
 pub use encode::{Encoded, Text};
-pub use fingerprint::{Fingerprint, Relevance};
+pub use fingerprint::{Fingerprint, Relevance, probe_texts};
 use guard::guarded;
 pub use guard::silence_guarded_panics;
 pub use load::{Loaded, OtherReadings, TokenizerSource};

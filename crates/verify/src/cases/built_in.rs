@@ -25,6 +25,8 @@ const PAIR_TOKENS: usize = 6;
 /// How long a padded row gets: on the side where the model is usually padded, and on the other.
 const LONG_PADDING: usize = 160;
 const OTHER_SIDES_PADDING: usize = 80;
+/// What a decoder after an encoder is fed before it generates: a prompt of three, a step and a chunk.
+const GENERATION_TOKENS: usize = 7;
 /// Tokens that the reference generates, for the export to follow.
 const GREEDY_STEPS: usize = 3;
 
@@ -64,7 +66,7 @@ impl Draft {
 
 impl<'p> BuiltIn<'p> {
     pub fn cases(plan: &'p Plan<'p>) -> Result<Vec<Case>> {
-        let mut all = Self { plan, random: ChaCha8Rng::seed_from_u64(plan.settings.seed), cases: Vec::new() };
+        let mut all = Self::new(plan);
         all.add_unpadded()?;
         all.add_segments()?;
         all.add_padded()?;
@@ -73,6 +75,30 @@ impl<'p> BuiltIn<'p> {
         all.add_generation()?;
         all.add_longest()?;
         Ok(all.cases)
+    }
+
+    /// The decoder's tokens for a case of `rows` whose encoder takes no text.
+    pub fn decoder(plan: &'p Plan<'p>, kind: CaseKind, rows: usize) -> Result<TokenCase> {
+        let mut tokens = TokenCase { has_encoder: true, ..TokenCase::new(None, plan.decoder_start(rows)?) };
+        let draft = match kind {
+            CaseKind::Longest => Draft {
+                decoder_tokens: plan.longest(),
+                ending: Ending::TokenAndChunk,
+                ..Draft::new("", kind, Vec::new())
+            },
+            CaseKind::Cache => Draft {
+                decoder_tokens: GENERATION_TOKENS,
+                ending: Ending::TokenAndChunk,
+                ..Draft::new("", kind, Vec::new())
+            },
+            _ => Draft { ending: Ending::Token, ..Draft::new("", kind, Vec::new()) },
+        };
+        Self::new(plan).schedule(&draft, &mut tokens)?;
+        Ok(tokens)
+    }
+
+    fn new(plan: &'p Plan<'p>) -> Self {
+        Self { plan, random: ChaCha8Rng::seed_from_u64(plan.settings.seed), cases: Vec::new() }
     }
 
     fn add_unpadded(&mut self) -> Result<()> {
@@ -202,7 +228,7 @@ impl<'p> BuiltIn<'p> {
         let is_batched = interface.has_cache() && self.plan.allows(CaseKind::LeftPadding);
         let prompts = self.sentences(if is_batched { &[FILM, SOUP] } else { &[RAIN] })?;
         let draft = Draft::new("generation", CaseKind::Cache, prompts);
-        self.add(Draft { side: Side::Left, decoder_tokens: 7, ending: Ending::TokenAndChunk, ..draft })
+        self.add(Draft { side: Side::Left, decoder_tokens: GENERATION_TOKENS, ending: Ending::TokenAndChunk, ..draft })
     }
 
     /// A sentence, stretched with tokens from all over the vocabulary.

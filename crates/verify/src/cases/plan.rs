@@ -1,13 +1,14 @@
 //! Makes cases that fit a model and the axes that its export fixes, from built-in rows and from the user's.
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Interface, Side, Task, TokenBatch, TokenRow};
+use lockstep_interface::{Interface, Meaning, Side, Task, TokenBatch, TokenRow};
 use lockstep_onnx::Value;
 use lockstep_text::{Encoded, Text, Tokenizer};
 
 use super::built_in::BuiltIn;
-use super::{Case, CaseKind, MAX_TOKENS, TokenCase};
+use super::{Case, CaseKind, Declared, GivenTensors, MAX_TOKENS, TokenCase};
 use crate::Settings;
+use crate::report::Untried;
 
 const MAX_FIXED_ROWS: usize = 4096;
 /// Tokens that an encoder-decoder generates for each of the user's texts.
@@ -17,14 +18,21 @@ pub struct Plan<'a> {
     pub(crate) interface: &'a Interface,
     pub(crate) tokenizer: Option<&'a Tokenizer>,
     pub(crate) settings: &'a Settings,
+    pub(super) declared: &'a Declared,
+    /// The user's tensors, under the ports' names.
+    pub(super) given: Vec<GivenTensors>,
+    /// Whether the cases are made of text.
+    pub(super) has_text: bool,
     pub(super) fixed: FixedAxes,
     /// The most tokens that a row can have.
     pub(crate) limit: usize,
     pub(super) pad_token: u32,
     /// How many of the user's texts were cut.
     pub(crate) truncated: usize,
-    /// The first is always the short text.
+    /// The first is always the plain one.
     pub(crate) cases: Vec<Case>,
+    /// The cases that were taken out because the reference rejects them.
+    pub(crate) rejected: Vec<Untried>,
 }
 
 /// The lengths that the export allows no other of.
@@ -47,14 +55,13 @@ impl FixedAxes {
 }
 
 impl<'a> Plan<'a> {
-    /// `ids` is how the export declares `input_ids`.
     pub fn new(
         interface: &'a Interface,
-        ids: Option<&Value>,
+        declared: &'a Declared,
         tokenizer: Option<&'a Tokenizer>,
         settings: &'a Settings,
     ) -> Result<Self> {
-        let (facts, fixed) = (&interface.facts, FixedAxes::of(interface.task, ids));
+        let (facts, fixed) = (&interface.facts, FixedAxes::of(interface.task, declared.ids()));
         let usable = facts.positions.unwrap_or(MAX_TOKENS).min(MAX_TOKENS);
         let fixed_rows = fixed.rows.unwrap_or(1).saturating_mul(fixed.choices.unwrap_or(1));
         if fixed.tokens > Some(usable) || fixed_rows > MAX_FIXED_ROWS {
@@ -69,12 +76,49 @@ impl<'a> Plan<'a> {
             [facts.pad_token, tokenizer.and_then(Tokenizer::pad_id), tokenizer.and_then(Tokenizer::end_id)];
         let pad_token = pad_tokens.into_iter().flatten().find(|&id| (id as usize) < facts.vocabulary).unwrap_or(0);
 
-        let mut plan =
-            Self { interface, tokenizer, settings, fixed, limit, pad_token, truncated: 0, cases: Vec::new() };
-        plan.cases = BuiltIn::cases(&plan)?;
-        plan.add_users_texts()?;
-        plan.add_kept_case()?;
+        let given = settings.tensors.iter().map(|given| given.for_ports(interface, declared)).collect::<Result<_>>()?;
+
+        let mut plan = Self {
+            interface,
+            tokenizer,
+            settings,
+            declared,
+            given,
+            has_text: false,
+            fixed,
+            limit,
+            pad_token,
+            truncated: 0,
+            cases: Vec::new(),
+            rejected: Vec::new(),
+        };
+        plan.has_text = plan.is_fed_text();
+        plan.make_cases()?;
         Ok(plan)
+    }
+
+    /// Makes them anew, as after a change of the limit.
+    pub(crate) fn make_cases(&mut self) -> Result<()> {
+        if self.has_text {
+            let mut cases = BuiltIn::cases(self)?;
+            for (number, case) in cases.iter_mut().enumerate() {
+                self.add_other_inputs(case, number)?;
+            }
+            if let Some(first) = cases.first() {
+                cases.extend(self.variations_beside_text(first)?);
+            }
+            (self.cases, self.truncated) = (cases, 0);
+            self.add_users_texts()?;
+            self.add_users_tokens()?;
+        } else if !self.settings.texts.is_empty() || self.settings.samples.is_some() {
+            return Err(Error::input(
+                "--text and --samples are for a model that is fed text, and this one is fed tensors",
+            )
+            .with_hint("if one of its inputs holds token ids, name it, as in --rename input_ids=NAME"));
+        } else {
+            self.cases = self.tensor_cases()?;
+        }
+        self.add_kept_case()
     }
 
     pub(crate) fn allows(&self, kind: CaseKind) -> bool {
@@ -86,8 +130,15 @@ impl<'a> Plan<'a> {
         self.fixed.tokens.unwrap_or(self.limit.min(self.settings.longest).max(1))
     }
 
-    /// What the model can do and the longest case does not reach, for the report.
-    pub(crate) fn untried(&self) -> Vec<String> {
+    /// What the model can do and the cases do not reach, for the report.
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let has_tokens = self.has_text || self.interface.has_encoder();
+        let mut notes = if has_tokens { self.notes_on_length() } else { Vec::new() };
+        notes.extend(self.notes_on_other_inputs());
+        notes
+    }
+
+    fn notes_on_length(&self) -> Vec<String> {
         let (facts, longest) = (&self.interface.facts, self.longest());
         if self.has_fixed_length() {
             return Vec::new();
@@ -134,18 +185,27 @@ impl<'a> Plan<'a> {
         let mut batches = Vec::new();
         for part in all.rows().chunks(size) {
             let mut batch = TokenBatch::new(part.iter().cycle().take(size).cloned().collect())?;
+            // Of two exports, one may take positions and the other not.
+            if !self.interface.takes(&Meaning::PositionIds) {
+                batch.use_default_positions();
+            }
             if self.interface.task == Task::MultipleChoice {
                 batch = batch.with_choices(choices)?;
             }
             batches.push(if self.interface.has_encoder() {
-                let facts = &self.interface.facts;
-                let start = facts.decoder_start_token.filter(|&id| (id as usize) < facts.vocabulary).unwrap_or(0);
-                TokenCase::new(Some(batch), TokenBatch::new(vec![TokenRow::new(&[start], &[]); size])?)
+                TokenCase::new(Some(batch), self.decoder_start(size)?)
             } else {
                 TokenCase::new(None, batch)
             });
         }
         Ok(batches)
+    }
+
+    /// The first token of a decoder after an encoder, for each of `rows`.
+    pub(super) fn decoder_start(&self, rows: usize) -> Result<TokenBatch> {
+        let facts = &self.interface.facts;
+        let start = facts.decoder_start_token.filter(|&id| (id as usize) < facts.vocabulary).unwrap_or(0);
+        TokenBatch::new(vec![TokenRow::new(&[start], &[]); rows])
     }
 
     /// Segments that the model does not have become its last.
@@ -185,7 +245,9 @@ impl<'a> Plan<'a> {
                 let end = if may_end_in_chunk { shortest } else { tokens.batch.columns() };
                 tokens.split_at(&[end.saturating_sub(1), end]);
             }
-            cases.push(Case::of_tokens(name, CaseKind::Text, tokens));
+            let mut case = Case::of_tokens(name, CaseKind::Text, tokens);
+            self.add_other_inputs(&mut case, 0)?;
+            cases.push(case);
         }
         Ok(cases)
     }
@@ -205,6 +267,23 @@ impl<'a> Plan<'a> {
                 case.text = Some(text.clone());
                 self.cases.push(case);
             }
+        }
+        Ok(())
+    }
+
+    /// The user's tensors, where the model takes nothing but tokens.
+    fn add_users_tokens(&mut self) -> Result<()> {
+        if !self.declared.others(self.interface).is_empty() {
+            return Ok(());
+        }
+        for case in self.given_cases() {
+            if !case.fits(self.interface) {
+                return Err(Error::input(
+                    "it has more tokens than the model takes, or ids, segments or positions that it lacks",
+                )
+                .within(&case.name));
+            }
+            self.cases.push(case);
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use crate::Case;
 const MAX_GROUP_TOKENS: usize = 1536;
 
 /// A call of a back end, and what it gave.
+#[derive(Clone)]
 pub struct Step {
     pub call: Call,
     pub outputs: Arrays,
@@ -56,7 +57,7 @@ fn run_side_by_side(cases: &mut [Case], backend: &mut dyn Backend, interface: &I
     let mut done: Vec<Vec<Step>> = cases.iter().map(|_| Vec::new()).collect();
     for round in 0.. {
         let running: Vec<usize> = (0..cases.len()).filter(|&case| round < cases[case].calls.len()).collect();
-        let next_call = |&case: &usize| chains[case].next_call(cases[case].calls[round].clone());
+        let next_call = |&case: &usize| chains[case].next_call(cases[case].inputs(round, interface)?);
         let calls = running.iter().map(next_call).collect::<Result<Vec<_>>>()?;
         let Some(first) = calls.first() else { break };
         let inputs: Vec<_> = calls.iter().map(|call| call.inputs.clone()).collect();

@@ -9,7 +9,9 @@ use lockstep_interface::{Arrays, TokenBatch};
 pub struct TokenCase {
     /// What an encoder takes, in a call before all others.
     pub source: Option<TokenBatch>,
-    /// What the model takes, or with a `source`, its decoder.
+    /// Whether there is such a call, which for an encoder of sound or images has no tokens.
+    pub has_encoder: bool,
+    /// What the model takes, or with an encoder, its decoder.
     pub batch: TokenBatch,
     /// The columns of `batch` in each call.
     pub steps: Vec<Range<usize>>,
@@ -21,7 +23,7 @@ impl TokenCase {
     /// All of `batch` goes into one call.
     pub fn new(source: Option<TokenBatch>, batch: TokenBatch) -> Self {
         let all = 0..batch.columns();
-        Self { source, batch, steps: vec![all], greedy_steps: 0 }
+        Self { has_encoder: source.is_some(), source, batch, steps: vec![all], greedy_steps: 0 }
     }
 
     /// Starts a new call at each of these rising columns, as far as they are inside the batch.
@@ -44,7 +46,8 @@ impl TokenCase {
 
     pub fn calls(&self) -> Vec<Arrays> {
         let steps = self.steps.iter().map(|columns| self.batch.inputs_of(columns.clone()));
-        self.source.iter().map(TokenBatch::inputs).chain(steps).collect()
+        let encoder = self.has_encoder.then(|| self.source.as_ref().map(TokenBatch::inputs).unwrap_or_default());
+        encoder.into_iter().chain(steps).collect()
     }
 
     /// Adds a call with one more token for each row. Without a cache, that call takes the earlier tokens again.

@@ -7,12 +7,13 @@ use std::io::Read;
 use std::path::Path;
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Axis, Meaning};
+use lockstep_interface::{Array, Arrays, Axis, Meaning};
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensors, View};
 use serde_json::Value;
 
 use super::{Header, RecordedOutput, Recording, Summary, v1};
+use crate::cases::Input;
 
 const VERSION: u64 = 2;
 const METADATA_KEY: &str = "lockstep.recording";
@@ -20,20 +21,39 @@ const METADATA_KEY: &str = "lockstep.recording";
 const MAX_CACHE_AXIS: usize = 1 << 16;
 
 impl Recording {
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    pub fn into_bytes(mut self) -> Result<Vec<u8>> {
+        let given = self.take_given_inputs();
+        let given: Vec<_> = given.iter().collect();
+        let given_bytes: Vec<_> = given.iter().map(|(_, array)| View::data(array)).collect();
         let summaries: Vec<_> = self.summaries.iter().map(|summary| summary.to_array()).collect();
         let tables: Vec<_> = self.header.tables.iter().flat_map(|table| table.rows.iter().copied()).collect();
         let view = |dtype, shape, bytes| TensorView::new(dtype, shape, bytes).map_err(Error::environment);
-        let tensors = [
+        let mut tensors = vec![
             ("index", view(Dtype::U32, vec![self.indices.len()], bytemuck::cast_slice(&self.indices))?),
             ("value", view(Dtype::F32, vec![self.values.len()], bytemuck::cast_slice(&self.values))?),
             ("summary", view(Dtype::F32, vec![summaries.len(), 5], bytemuck::cast_slice(&summaries))?),
             ("table", view(Dtype::F32, vec![tables.len(), 2], bytemuck::cast_slice(&tables))?),
         ];
+        for ((name, array), bytes) in given.iter().zip(&given_bytes) {
+            tensors.push((name, view(View::dtype(array), Array::shape(array).into(), bytes)?));
+        }
         let mut header = serde_json::to_value(&self.header).map_err(Error::environment)?;
         header["version"] = VERSION.into();
         let metadata = HashMap::from([(METADATA_KEY.into(), header.to_string())]);
         safetensors::serialize(tensors, Some(metadata)).map_err(Error::environment)
+    }
+
+    /// The user's own tensors, which are too large for the header, by their names in the file.
+    fn take_given_inputs(&mut self) -> Arrays {
+        let mut given = Arrays::new();
+        for (number, recorded) in self.header.cases.iter_mut().enumerate() {
+            recorded.case.others.retain(|name, input| {
+                let Input::Given(array) = input else { return true };
+                given.insert(format!("{}{name}", input_prefix(number)), array.clone());
+                false
+            });
+        }
+        given
     }
 
     /// Whether a file starts as a recording does.
@@ -74,6 +94,13 @@ impl Recording {
         for table in &mut header.tables {
             table.rows = table_rows.by_ref().take(table.shape[0]).collect();
         }
+        for (number, recorded) in header.cases.iter_mut().enumerate() {
+            let prefix = input_prefix(number);
+            for (name, view) in tensors.iter().filter_map(|(name, view)| Some((name.strip_prefix(&prefix)?, view))) {
+                let array = lockstep_interface::safetensors::array(&view).map_err(damaged)?;
+                recorded.case.others.insert(name.into(), Input::Given(array));
+            }
+        }
         let values: Vec<f32> = elements(tensors, "value")?;
         Ok(Self {
             header,
@@ -106,6 +133,10 @@ impl Recording {
         self.indices.get(output.kept.clone()).is_some_and(|kept| kept.iter().all(is_inside))
             && self.summaries.get(output.summaries.clone()).is_some()
     }
+}
+
+fn input_prefix(case: usize) -> String {
+    format!("input.{case}.")
 }
 
 pub fn elements<T: bytemuck::Pod>(tensors: &SafeTensors<'_>, name: &str) -> Result<Vec<T>> {

@@ -11,10 +11,11 @@ mod v1;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use lockstep_interface::Interface;
+use lockstep_interface::{Interface, Rerun};
 use serde::{Deserialize, Serialize};
 
 use crate::measure::FiniteRange;
+use crate::report::Untried;
 use crate::tables::TableDigest;
 use crate::{Case, CaseKind};
 pub use pinned::Pinned;
@@ -40,6 +41,10 @@ struct Header {
     skipped: Vec<CaseKind>,
     /// What was assumed or not tried, for each report to repeat.
     notes: Vec<String>,
+    #[serde(default)]
+    untried: Vec<Untried>,
+    #[serde(default)]
+    rerun: Rerun,
     left_out: Vec<String>,
     tables: Vec<TableDigest>,
     cases: Vec<RecordedCase>,
@@ -91,6 +96,10 @@ struct Summary {
 impl Recording {
     pub fn interface(&self) -> &Interface {
         &self.header.interface
+    }
+
+    pub fn untried(&self) -> &[Untried] {
+        &self.header.untried
     }
 
     pub fn pinned(&self) -> &Pinned {

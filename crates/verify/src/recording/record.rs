@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Arithmetic, Axis, Port, Positions, Stage};
+use lockstep_interface::{Arithmetic, Array, Axis, Port, Positions, Stage};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Header, Infinities, Pinned, RecordedCase, RecordedOutput, Recording, Summary};
 use crate::cases::{Step, groups};
+use crate::check::NO_F64;
 use crate::measure::{self, Comparison, FiniteRange};
+use crate::rejections::unless_rejected;
 use crate::tables::TableDigest;
 use crate::{Case, LiveCheck, Tolerance};
 
@@ -27,16 +29,20 @@ struct Recorder {
 impl Recording {
     /// `left_out` is what the model was defined without.
     pub fn record(mut check: LiveCheck<'_>, pinned: Pinned, left_out: Vec<String>) -> Result<Self> {
-        if !check.reference.abilities().f64 {
-            return Err(Error::input("a recording needs a reference that runs in f64"));
+        let abilities = check.reference.abilities();
+        let rerun = abilities.rerun.ok_or_else(|| Error::input("a recording needs a reference that runs in f64"))?;
+        if abilities.may_reject {
+            check.run_accepted_cases()?;
         }
-        let tables = check.reference.tables();
+        let tables = check.reference.tables()?;
         let header = Header {
             reference: check.reference.describe(),
             interface: check.plan.interface.clone(),
             pinned,
             skipped: check.plan.settings.skip.clone(),
-            notes: check.plan.untried(),
+            notes: check.plan.notes(),
+            untried: check.plan.rejected.clone(),
+            rerun,
             left_out,
             tables: tables.iter().map(|table| TableDigest::of(table.as_ref())).collect::<Result<_>>()?,
             cases: Vec::new(),
@@ -55,7 +61,11 @@ impl Recording {
         // A group at a time, so that whole outputs do not pile up over many texts.
         for group in groups(&mut check.plan.cases.clone()) {
             let singles = check.run_reference(group, Arithmetic::Single)?;
-            let doubles = check.run_reference(group, Arithmetic::Double)?;
+            let doubles = unless_rejected(check.run_reference(group, Arithmetic::Double))?.unwrap_or_else(|| {
+                let notes = &mut recorder.recording.header.notes;
+                notes.extend((!notes.iter().any(|note| note == NO_F64)).then(|| NO_F64.into()));
+                singles.iter().map(|steps| steps.iter().map(widened).collect()).collect()
+            });
             for ((case, singles), doubles) in group.iter().zip(&singles).zip(&doubles) {
                 let mut outputs = Vec::new();
                 for (step, (single, double)) in singles.iter().zip(doubles).enumerate() {
@@ -132,6 +142,12 @@ impl Recorder {
         };
         (0..count).map(pick).collect()
     }
+}
+
+/// For a model that does not run in f64. No rounding is then allowed for.
+fn widened(step: &Step) -> Step {
+    let outputs = step.outputs.iter().map(|(name, array)| (name.clone(), Array::F64(array.to_f64())));
+    Step { call: step.call.clone(), outputs: outputs.collect() }
 }
 
 /// The indices of all that the output has for its last token that counts: each class, or each channel of each head.

@@ -12,7 +12,7 @@ use crate::check::{not_finite_mismatch, wrong_shape};
 use crate::findings::{Findings, Outcome};
 use crate::judge::Rule;
 use crate::measure::{self, CLEAR_MARGIN, Comparison, Decisions, FiniteRange, Measurement};
-use crate::report::{Blame, Report};
+use crate::report::Report;
 use crate::{CaseKind, Settings, Subject, diagnose, tables};
 
 impl Recording {
@@ -23,19 +23,21 @@ impl Recording {
         settings.skip.splice(..0, header.skipped.iter().copied());
         report.reference = format!("a recording of {}", header.reference);
         report.notes.extend(header.notes.iter().cloned());
+        report.untried.clone_from(&header.untried);
+        report.rerun = header.rerun;
         report.left_out.clone_from(&header.left_out);
         tables::check(&header.tables, subject, &settings, report)?;
 
         let mut findings = Findings::new(&header.interface, &settings, subject, report)?;
         match subject.export.load(subject.runtime) {
-            Ok(mut export) => self.replay(&mut export, &settings, &mut findings)?,
-            Err(error) => {
-                diagnose::load_failure(&error, &mut findings);
-                return Ok(());
+            Ok(mut export) => {
+                findings.report.provider.clone_from(&export.placement);
+                self.replay(&mut export, &settings, &mut findings)?;
             }
+            Err(error) => return diagnose::load_failure(error, &mut findings),
         }
         if findings.conclude().is_some() {
-            report.blame = Some(Blame::of(self.passes_unoptimised(subject, &settings)?));
+            report.blame = Some(diagnose::blame(subject, |other| self.passes(other, subject, &settings))?);
             report.condition = diagnose::condition(report);
             report
                 .notes
@@ -44,11 +46,10 @@ impl Recording {
         Ok(())
     }
 
-    fn passes_unoptimised(&self, subject: Subject<'_>, settings: &Settings) -> Result<bool> {
-        let Ok(mut export) = subject.export.load(&subject.runtime.unoptimised()) else { return Ok(false) };
+    fn passes(&self, export: &mut dyn Backend, subject: Subject<'_>, settings: &Settings) -> Result<bool> {
         let mut scratch = Report::default();
         let mut findings = Findings::new(&self.header.interface, settings, subject, &mut scratch)?;
-        self.replay(&mut export, settings, &mut findings)?;
+        self.replay(export, settings, &mut findings)?;
         Ok(findings.conclude().is_none())
     }
 
@@ -130,7 +131,7 @@ impl Recording {
             }
         }
 
-        let tolerance = settings.tolerance_of(&port.name);
+        let tolerance = settings.tolerance_of(port);
         let mut found = sample.comparison(port, shape, &sample.positions()).measure(tolerance, Some(&sample.exact));
         found.decisions = decisions;
         for (row, &reference) in found.rows.iter_mut().zip(&output.rounding) {

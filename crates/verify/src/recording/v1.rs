@@ -99,6 +99,8 @@ pub fn migrate(header: Value, tensors: &SafeTensors<'_>) -> Result<Recording> {
              class or one row of a table; `lockstep record` makes a new one"
                 .into(),
         ],
+        untried: Vec::new(),
+        rerun: Default::default(),
         left_out: Vec::new(),
         tables: Vec::new(),
         cases: cases.collect::<Result<_>>()?,

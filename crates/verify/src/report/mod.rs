@@ -7,10 +7,11 @@ mod text;
 
 use std::collections::BTreeMap;
 
-use lockstep_interface::{Precision, Task};
+use lockstep_interface::{Precision, Rerun, Task};
 pub use lockstep_metrics::Both;
+pub use lockstep_session::Placement;
 use lockstep_session::{Level, Runtime};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 pub use text::printable;
@@ -42,14 +43,21 @@ pub struct Report {
     pub runtime: String,
     /// How far that optimised the graph.
     pub level: Level,
-    /// The processor. Both sides run on it.
+    /// The processor. Both sides run on it, unless the export runs on a provider.
     pub cpu: String,
+    /// How much of the export ran on the provider that was asked for.
+    pub provider: Option<Placement>,
+    /// How the reference's own rounding is measured.
+    #[serde(skip)]
+    pub(crate) rerun: Rerun,
     /// Each output that was compared.
     pub outputs: Vec<OutputReport>,
     /// Each case that was run.
     pub cases: Vec<CaseReport>,
     /// The kinds of cases that were switched off.
     pub skipped: Vec<CaseKind>,
+    /// The cases that the reference itself rejects.
+    pub untried: Vec<Untried>,
     /// Reasons to fail other than differing values.
     pub problems: Vec<String>,
     /// What was assumed or left out.
@@ -132,13 +140,13 @@ pub struct WorstElement {
     pub reference: f32,
 }
 
-/// The largest distances from libtorch's f64 result.
+/// The largest distances from the reference's f64 result. Another export gives one with its sums in another order.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Rounding {
     /// The export's.
     pub onnx: f64,
-    /// That of libtorch in f32.
+    /// That of the reference in f32.
     pub reference: f64,
     /// Whether rounding explains the difference, in every row.
     pub explains: bool,
@@ -152,7 +160,7 @@ pub struct CaseReport {
     pub name: String,
     /// What it is there to show.
     pub kind: CaseKind,
-    /// Rows and tokens.
+    /// Rows, and the tokens or else the elements in each.
     pub shape: [usize; 2],
     /// The user's text that it was made of.
     pub text: Option<String>,
@@ -160,6 +168,18 @@ pub struct CaseReport {
     pub passed: bool,
     /// The largest absolute difference.
     pub max_abs: f64,
+}
+
+/// A built-in case that says nothing of the export, because the reference does not take it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Untried {
+    /// Its name.
+    pub case: String,
+    /// The first line of the reference's error.
+    pub reason: String,
+    /// What leaves it out, such as `--skip holes`.
+    pub flag: String,
 }
 
 /// Where an export first goes wrong.
@@ -174,14 +194,17 @@ pub struct Divergence {
     pub case: String,
 }
 
-/// What running a failing case without ONNX Runtime's optimisations showed.
+/// What running a failing case on the CPU, and without ONNX Runtime's optimisations, showed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Blame {
     /// It still fails.
     Graph,
-    /// It then passes.
+    /// It passes without optimisations.
     Optimiser,
+    /// It passes on the CPU.
+    Provider,
 }
 
 impl Blame {

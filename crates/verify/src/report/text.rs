@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display};
 
-use super::{Blame, OutputReport, Report};
+use lockstep_interface::Rerun;
+
+use super::{Blame, OutputReport, Report, Untried};
 
 /// How many of the tensors that were left out are named. The JSON report has them all.
 const MAX_LEFT_OUT: usize = 8;
@@ -60,6 +62,7 @@ impl Report {
         lines.extend(self.condition.as_ref().map(|condition| format!("it fails {condition}")));
         lines.extend(self.blame.map(|blame| match blame {
             Blame::Graph => "the graph is at fault: it also fails without ONNX Runtime's optimisations".into(),
+            Blame::Provider => "the provider is at fault: the graph passes on the CPU".into(),
             Blame::Optimiser => {
                 "ONNX Runtime's optimiser is at fault: the graph passes without it (--level none)".into()
             }
@@ -69,6 +72,12 @@ impl Report {
 
     fn findings_on(&self, output: &OutputReport) -> Vec<String> {
         let OutputReport { name, rtol, atol, compared, beyond_tolerance, .. } = output;
+        if *beyond_tolerance == 0 && *compared > 0 && self.precision == "fp32" {
+            return vec![format!(
+                "{name}: its values are too small for atol {atol:e} to tell anything, and it is off by over 1% of their size; \
+                 if that does not matter, pass --atol"
+            )];
+        }
         let mut lines = vec![format!(
             "{name}: {beyond_tolerance} of {compared} elements are beyond rtol {rtol:e} and atol {atol:e}"
         )];
@@ -94,11 +103,33 @@ impl Report {
             } else {
                 "this is not rounding"
             };
+            let (rerun, first) = self.rerun_in_words();
             format!(
-                "  the export is {:.1e} from libtorch's f64, whose f32 is {:.1e} from it: {verdict}",
+                "  the export is {:.1e} from {rerun}, and {first} is {:.1e} from that: {verdict}",
                 rounding.onnx, rounding.reference
             )
         }));
+        lines
+    }
+
+    /// The result that rounding is measured from, and the reference's usual one.
+    pub(crate) fn rerun_in_words(&self) -> (&'static str, &'static str) {
+        match self.rerun {
+            Rerun::F64 => ("the reference's f64", "its f32"),
+            Rerun::Reordered => ("the reference with its sums reordered", "its usual result"),
+        }
+    }
+
+    /// A line for each flag that would leave some out.
+    fn untried_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (place, first) in self.untried.iter().enumerate() {
+            let has_flag = |each: &&Untried| each.flag == first.flag;
+            if !self.untried[..place].iter().any(|earlier| has_flag(&earlier)) {
+                let cases: Vec<_> = self.untried.iter().filter(has_flag).map(|each| each.case.as_str()).collect();
+                lines.push(Untried { case: cases.join(", "), ..first.clone() }.to_string());
+            }
+        }
         lines
     }
 
@@ -110,6 +141,7 @@ impl Report {
             .map(|(name, both)| format!("{name}: reference {:.4}, onnx {:.4}", both.reference, both.onnx))
             .collect();
         lines.extend(self.agreement.iter().map(|(name, share)| format!("agreement in {name}: {share:.4}")));
+        lines.extend(self.untried_lines());
         if self.truncated > 0 {
             lines.push(format!("note: texts truncated to fit: {}", self.truncated));
         }
@@ -131,14 +163,16 @@ impl Report {
     pub(super) fn setting(&self) -> String {
         let samples = if self.samples > 0 { format!(" and {} samples", self.samples) } else { String::new() };
         let cases = self.cases.iter().filter(|case| case.name != "samples").count();
+        let untried =
+            if self.untried.is_empty() { String::new() } else { format!(" ({} untried)", self.untried.len()) };
+        let place = self.provider.as_ref().map_or(format!("on the CPU ({})", self.cpu), ToString::to_string);
         printable(&format!(
-            "{}, {cases} cases{samples}{}; {} (level {}) against {}; on the CPU ({})",
+            "{}, {cases} cases{untried}{samples}{}; {} (level {}) against {}; {place}",
             self.task,
             self.rules(),
             self.runtime,
             self.level,
             self.reference,
-            self.cpu
         ))
     }
 
@@ -184,6 +218,15 @@ impl OutputReport {
             (true, Some(_)) => "ok (rounding)",
             (true, None) => "ok",
         }
+    }
+}
+
+impl Display for Untried {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { case, reason, flag } = self;
+        f.write_str(&printable(&format!(
+            "untried: {case}, which the reference itself rejects ({reason}); {flag} avoids this"
+        )))
     }
 }
 

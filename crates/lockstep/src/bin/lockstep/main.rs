@@ -41,6 +41,7 @@ Exit codes: 0 done and in parity, 1 not in parity, 2 bad usage or input, 3 the e
 enum Command {
     Convert(commands::Convert),
     Verify(commands::Verify),
+    Compare(commands::Compare),
     Record(commands::Record),
     Check(commands::Check),
     Tokenize(commands::Tokenize),
@@ -55,6 +56,9 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    /// What the Python package runs
+    #[command(hide = true)]
+    PythonCall,
 }
 
 /// How a command ends.
@@ -88,6 +92,8 @@ fn main() -> ExitCode {
     lockstep::set_progress_display(progress::Terminal);
     signals::handle();
     let exit = arguments.command.run(&console).unwrap_or_else(|error| console.fail(&error));
+    // One that was kept for further checks would end a moment later than this program.
+    lockstep_reference::python::stop_all();
     ExitCode::from(exit as u8)
 }
 
@@ -95,7 +101,7 @@ impl Command {
     fn runs_a_check(&self) -> bool {
         match self {
             Self::Convert(convert) => !convert.no_verify,
-            Self::Verify(_) | Self::Check(_) => true,
+            Self::Verify(_) | Self::Compare(_) | Self::Check(_) | Self::PythonCall => true,
             _ => false,
         }
     }
@@ -104,6 +110,8 @@ impl Command {
         match self {
             Self::Convert(command) => command.run(console),
             Self::Verify(command) => command.run(console),
+            Self::Compare(command) => command.run(console),
+            Self::PythonCall => lockstep::serve_python_call().map(|()| Exit::Done),
             Self::Record(command) => command.run(console),
             Self::Check(command) => command.run(console),
             Self::Tokenize(command) => command.run(console),
@@ -128,7 +136,7 @@ mod tests {
     #[test]
     fn every_commands_help_has_an_example() {
         Arguments::command().debug_assert();
-        for command in Arguments::command().get_subcommands() {
+        for command in Arguments::command().get_subcommands().filter(|command| !command.is_hide_set()) {
             let example = format!("Examples:\n  lockstep {}", command.get_name());
             assert!(command.get_after_help().is_some_and(|help| help.to_string().starts_with(&example)), "{example}");
         }

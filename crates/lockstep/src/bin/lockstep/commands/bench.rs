@@ -76,6 +76,9 @@ fn table(timings: &[Timing]) -> String {
         if let Some(step) = timing.step_ms {
             table += &format!(" {step:>8.2}");
         }
+        if let Some(placement) = &timing.provider {
+            table += &format!("  {placement}");
+        }
     }
     table
 }

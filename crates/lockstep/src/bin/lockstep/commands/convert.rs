@@ -11,7 +11,12 @@ use crate::reports::ReportFlags;
 use crate::{Console, Exit};
 
 /// Flags that ask for something of the check, and so would be ignored without one.
-const NEED_A_CHECK: [&str; 17] = [
+const NEED_A_CHECK: [&str; 22] = [
+    "tensors",
+    "reference",
+    "trust_remote_code",
+    "provider",
+    "provider_options",
     "texts",
     "reports",
     "rtol",

@@ -18,4 +18,4 @@ pub use generate::Generate;
 pub use inspect::Inspect;
 pub use record::Record;
 pub use tokenize::Tokenize;
-pub use verify::Verify;
+pub use verify::{Compare, Verify};

@@ -1,22 +1,57 @@
-//! `lockstep verify`.
+//! `lockstep verify` and `lockstep compare`.
 
 use std::path::PathBuf;
 use std::time::Instant;
 
-use lockstep::{CheckOptions, Precision, Result};
+use lockstep::{CheckOptions, Model, Precision, Report, Result};
 use strum::VariantNames;
 
-use crate::flags::{CHECK_HEADING, CheckFlags, ModelFlags, one_of};
+use crate::flags::{CHECK_HEADING, CheckFlags, ModelFlags, describe_model, one_of};
 use crate::reports::ReportFlags;
 use crate::{Console, Exit};
 
-/// Check an export, from any tool, against its checkpoint or a recording
+const MODEL_HELP: &str = "A Hub id, a folder, a weights file, FILE.py:FUNCTION, a .pt2 file or a recording";
+
+/// Check an export, from any tool, against its checkpoint, your module or a recording
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   lockstep verify google-bert/bert-base-uncased out/ --text \"Hello, my dog is cute\"
   lockstep verify my-model/ traced.onnx --rename attention_mask=mask --skip left-padding
-  lockstep verify my-model/ out/ --samples dev.tsv --min-share 0.999 --report report.html")]
+  lockstep verify my-model/ out/ --samples dev.tsv --min-share 0.999 --report report.html
+  lockstep verify facebook/dinov2-small optimum-export/ --reference transformers
+  lockstep verify nets.py:build model.onnx --tokenizer my-model/")]
+#[command(mut_args = |flag| describe_model(flag, "MODEL", MODEL_HELP))]
 pub struct Verify {
+    #[command(flatten)]
+    flags: VerifyFlags,
+}
+
+/// Check one export against another, with no checkpoint
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  lockstep compare before/ after/
+  lockstep compare model.onnx model_int8.onnx --samples dev.tsv --min-share 0.99
+  lockstep compare out/ out/ --provider cuda --ort-library libonnxruntime.so")]
+#[command(mut_args = fit_to_compare)]
+pub struct Compare {
+    #[command(flatten)]
+    flags: VerifyFlags,
+}
+
+/// It accepts all flags of `verify`, so that the library can say why one of them does not apply.
+fn fit_to_compare(flag: clap::Arg) -> clap::Arg {
+    if flag.get_id() == "export" {
+        return flag.value_name("NEW");
+    }
+    let for_files = ["revision", "config", "set", "base", "prefix", "outputs", "heads", "leave_out", "last_logits"];
+    let for_references = ["reference", "python", "trust_remote_code", "archive_forward"];
+    let is_hidden = for_files.into_iter().chain(for_references).any(|id| flag.get_id() == id);
+    describe_model(flag, "OLD", "The export that is taken to be right: a folder or an .onnx file").hide(is_hidden)
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+struct VerifyFlags {
     #[command(flatten)]
     reports: ReportFlags,
     #[command(flatten)]
@@ -36,6 +71,18 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self, console: &Console) -> Result<Exit> {
+        self.flags.run(lockstep::verify, console)
+    }
+}
+
+impl Compare {
+    pub fn run(self, console: &Console) -> Result<Exit> {
+        self.flags.run(lockstep::compare, console)
+    }
+}
+
+impl VerifyFlags {
+    fn run(self, check: fn(&Model, PathBuf, &CheckOptions) -> Result<Report>, console: &Console) -> Result<Exit> {
         let start = Instant::now();
         let reports = self.reports.open()?;
         let options = CheckOptions {
@@ -44,7 +91,7 @@ impl Verify {
             onnx_file: self.onnx_file,
             ..self.check.into()
         };
-        let report = lockstep::verify(&self.model.into_options(console), &self.export, &options)?;
+        let report = check(&self.model.into_options(console), self.export, &options)?;
         reports.deliver(&report, start.elapsed().as_secs_f64(), console)
     }
 }

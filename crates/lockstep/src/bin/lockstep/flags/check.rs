@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lockstep::{CaseKind, CheckOptions, Level, RuntimeOptions, Tolerance};
+use lockstep::{CaseKind, CheckOptions, Level, Provider, ReferenceKind, RuntimeOptions, Tolerance};
 use strum::VariantNames;
 
 use super::texts::SampleFlags;
@@ -39,6 +39,18 @@ pub struct CheckFlags {
     /// Run a failing case again, from the file that an earlier check kept
     #[arg(long, value_name = "FILE")]
     case: Option<PathBuf>,
+    /// Inputs for the model, in safetensors or npz, in place of seeded values. Repeat it for more cases
+    #[arg(long, value_name = "FILE")]
+    tensors: Vec<PathBuf>,
+    /// What runs a checkpoint: Lockstep's own definition on libtorch, the default, or your transformers
+    #[arg(long, value_name = "NAME", value_parser = one_of::<ReferenceKind>(ReferenceKind::VARIANTS))]
+    reference: Option<ReferenceKind>,
+    /// The Python that runs transformers or your module. Unless given, that of the active environment
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// Let transformers run code that comes with the model
+    #[arg(long)]
+    trust_remote_code: bool,
     /// Take a TorchScript archive's own forward as the reference
     #[arg(long)]
     archive_forward: bool,
@@ -75,6 +87,12 @@ pub struct RuntimeFlags {
     /// Your own ONNX Runtime library
     #[arg(long, value_name = "FILE")]
     ort_library: Option<PathBuf>,
+    /// Run the export on this execution provider of that library, such as cuda, tensorrt, coreml or openvino
+    #[arg(long, value_name = "NAME", default_value_t, value_parser = |name: &str| Provider::try_from(name.to_owned()))]
+    provider: Provider,
+    /// An option of that provider
+    #[arg(long = "provider-option", value_name = "KEY=VALUE", value_parser = assignment)]
+    provider_options: Vec<(String, String)>,
 }
 
 impl From<CheckFlags> for CheckOptions {
@@ -88,6 +106,10 @@ impl From<CheckFlags> for CheckOptions {
             longest: flags.longest,
             seed: flags.seed,
             case: flags.case,
+            tensors: flags.tensors,
+            reference: flags.reference,
+            python: flags.python,
+            trust_remote_code: flags.trust_remote_code,
             archive_forward: flags.archive_forward,
             runtime: flags.runtime.into(),
             samples: flags.samples.into(),
@@ -106,7 +128,8 @@ impl From<CheckFlags> for CheckOptions {
 
 impl From<RuntimeFlags> for RuntimeOptions {
     fn from(flags: RuntimeFlags) -> Self {
-        Self { threads: flags.threads, level: flags.level, ort_library: flags.ort_library }
+        let RuntimeFlags { threads, level, ort_library, provider, provider_options } = flags;
+        Self { threads, level, ort_library, provider, provider_options }
     }
 }
 

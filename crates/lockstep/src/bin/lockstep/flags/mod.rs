@@ -11,7 +11,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 pub use check::{CHECK_HEADING, CheckFlags, RUNTIME_HEADING, RuntimeFlags};
 pub use export::ExportFlags;
-pub use model::{ModelFlags, SourceFlags};
+pub use model::{ModelFlags, SourceFlags, describe_model};
 pub use texts::{SAMPLES_HEADING, TextFlags};
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

@@ -66,10 +66,26 @@ pub struct ModelFlags {
     last_logits: bool,
 }
 
+/// For a command whose first argument may be more than a checkpoint. Any other `flag` stays as it is.
+pub fn describe_model(flag: clap::Arg, value_name: &'static str, help: &'static str) -> clap::Arg {
+    if flag.get_id() == "name" { flag.value_name(value_name).help(help) } else { flag }
+}
+
 impl SourceFlags {
     pub fn into_options(self, console: &Console) -> Source {
         let Self { name, revision, config, tokenizer, set, base, prefix, lowercase } = self;
-        Source { name, revision, config, tokenizer, set, base, prefix, lowercase, progress: console.shows_progress() }
+        Source {
+            name,
+            revision,
+            config,
+            tokenizer,
+            set,
+            base,
+            prefix,
+            lowercase,
+            progress: console.shows_progress(),
+            live: None,
+        }
     }
 }
 

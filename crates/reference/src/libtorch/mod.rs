@@ -1,4 +1,10 @@
 //! A model's graphs on libtorch, as a [`Reference`].
+//!
+//! A program that links libtorch starts slowly, and dies in the loader when the library is missing. So only the worker,
+//! `lockstep-torch`, links it, and this is the other end of its pipes.
+
+mod process;
+mod tables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -8,12 +14,18 @@ use lockstep_checkpoint::{Element, Weights};
 use lockstep_error::{Error, Result};
 use lockstep_graph::Graph;
 use lockstep_interface::{
-    Abilities, Arithmetic, Array, Arrays, Backend, Facts, Meaning, ModuleOutput, Port, Reference, Stage, Table,
+    Abilities, Arithmetic, Array, Arrays, Backend, Facts, Meaning, ModuleOutput, Port, Reference, Rerun, Stage, Table,
+    TraceNames,
 };
 use lockstep_wire::{self as wire, Call, Float, Named};
 
-use crate::process::{Launch, Process};
-use crate::tables;
+use process::Process;
+pub use process::{Launch, WORKER_VARIABLE, find_worker, keep_workers};
+
+/// Starts the worker once, to show that it can load libtorch.
+pub fn try_out(launch: &Launch) -> Result<()> {
+    Process::start(launch)?.call(&Call::Keep, &[]).map(drop)
+}
 
 /// The worker's process starts when it is first needed.
 pub struct Libtorch {
@@ -113,7 +125,12 @@ impl Backend for Libtorch {
 impl Reference for Libtorch {
     fn abilities(&self) -> Abilities {
         let runs_graphs = self.archive.is_none();
-        Abilities { f64: runs_graphs, trace: true, cache: runs_graphs }
+        Abilities {
+            rerun: runs_graphs.then_some(Rerun::F64),
+            trace_names: TraceNames::Definition,
+            cache: runs_graphs,
+            may_reject: false,
+        }
     }
 
     fn set_arithmetic(&mut self, arithmetic: Arithmetic) {
@@ -143,8 +160,8 @@ impl Reference for Libtorch {
         Ok(modules)
     }
 
-    fn tables(&self) -> Vec<Box<dyn Table>> {
-        tables::of(&self.graphs, &self.weights).into_iter().map(|table| Box::new(table) as Box<dyn Table>).collect()
+    fn tables(&self) -> Result<Vec<Box<dyn Table>>> {
+        Ok(tables::of(&self.graphs, &self.weights).into_iter().map(|table| Box::new(table) as Box<dyn Table>).collect())
     }
 
     fn describe(&self) -> String {

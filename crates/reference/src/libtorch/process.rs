@@ -50,11 +50,10 @@ pub fn find_worker() -> Option<PathBuf> {
     folders.map(|folder| folder.join(format!("lockstep-torch{EXE_SUFFIX}"))).find(|file| file.is_file())
 }
 
-/// Processes that wait for another model. Nothing unless [`reuse_processes`] was called.
+/// Processes that wait for another model. Nothing unless [`keep_workers`] was called.
 static IDLE: Mutex<Option<Vec<(Launch, Process)>>> = Mutex::new(None);
 
-/// Keeps workers until this program ends, which spares a run of many checks loading libtorch for each.
-pub fn reuse_processes() {
+pub fn keep_workers() {
     IDLE.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_default();
 }
 
@@ -78,9 +77,6 @@ impl Process {
             let mut command = Command::new(&launch.program);
             load_libtorch_from(&mut command, &launch.libtorch);
             command.arg(wire::BUILD).args(launch.threads.map(|threads| threads.to_string()));
-            // An idle OpenMP thread spins for about 2 ms. Waking one between two operators can cost more than they do,
-            // and the usual time would take the cores from ONNX Runtime.
-            command.env("GOMP_SPINCOUNT", "100000").env("KMP_BLOCKTIME", "1");
             tune_for_tensors(&mut command);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
             let (requests, replies) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;

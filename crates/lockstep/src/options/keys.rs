@@ -1,4 +1,4 @@
-//! Deserialises the option structs from a check's flat table of keys.
+//! Deserialises the option structs from a flat table of keys: a check in `lockstep.toml`, or a call from Python.
 //!
 //! A key stands for a flag, so a value may be written in any way that would read the same on the command line: `17` or
 //! `"17"`, one item or a list of them, and a table or a list of `NAME=VALUE`.
@@ -8,10 +8,36 @@ use serde::de::{DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer,
 use serde::{Deserializer, forward_to_deserialize_any};
 use toml::{Table, Value};
 
+use crate::{CheckOptions, ExportOptions, Model};
+
 /// Fields that hold another struct of options. Its keys are in the same flat table, and are taken on their own.
 const NESTED: [&str; 2] = ["source", "runtime"];
 /// Keys whose items may also be joined by commas.
 const COMMA_SEPARATED: [&str; 2] = ["outputs", "skip"];
+
+/// The options of a conversion and its check.
+pub struct Options {
+    pub model: Model,
+    pub convert: ExportOptions,
+    pub check: CheckOptions,
+}
+
+impl Options {
+    /// Any key that is left over is an error.
+    pub fn take_all(keys: &mut Table, has_export: bool) -> lockstep_error::Result<Self> {
+        let model = Model { source: take(keys)?, ..take(keys)? };
+        // Both structs have a `dtype`. It is the type to write or, for an existing export, the type that it is held to.
+        let held_to = if has_export { keys.remove_entry("dtype") } else { None };
+        let convert = take(keys)?;
+        keys.extend(held_to);
+        let check = CheckOptions { runtime: take(keys)?, samples: take(keys)?, ..take(keys)? };
+        if let Some(key) = keys.keys().next() {
+            let problem = format!("{key} is not a known key; the keys are named like the flags of `lockstep convert`");
+            return Err(lockstep_error::Error::input(problem));
+        }
+        Ok(Self { model, convert, check })
+    }
+}
 
 /// Removes the keys that are fields of the struct `T`, and makes one of them.
 pub fn take<T: DeserializeOwned>(keys: &mut Table) -> lockstep_error::Result<T> {
