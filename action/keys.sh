@@ -19,7 +19,7 @@ package_hash() {
   {
     echo "${INPUT_PACKAGE:-}"
     if [[ -f ${INPUT_PACKAGE:-} ]]; then cat -- "$INPUT_PACKAGE"; fi
-    find "$source/Cargo.toml" "$source/Cargo.lock" "$source/crates" -type f -print0 | sort -z | xargs -0 cat --
+    find "$source/Cargo.toml" "$source/Cargo.lock" "$source/crates" "$source/python" -type f -print0 | sort -z | xargs -0 cat --
   } | git hash-object --stdin
 }
 

@@ -1,4 +1,4 @@
-"""Packs the two executables as an archive and as a wheel.
+"""Packs the two executables as an archive, and with the Python package as a wheel.
 
 `cargo xtask dist` runs it, and pip uses it as the build back end. It needs only the standard library.
 """
@@ -28,6 +28,11 @@ def executables(folder: Path) -> list[Path]:
     return [folder / (name + (".exe" if os.name == "nt" else "")) for name in ("lockstep", "lockstep-torch")]
 
 
+def package_files() -> list[Path]:
+    package = ROOT / "python" / "lockstep"
+    return [*sorted(package.glob("*.py")), package / "py.typed"]
+
+
 def platform_tag() -> str:
     """The executables need the C library that they were built on, and libtorch needs macOS 14."""
     machine = platform.machine().lower()
@@ -38,9 +43,11 @@ def platform_tag() -> str:
 def write_wheel(built: Path, out: Path) -> Path:
     name, tag = f"lockstep_onnx-{version()}", f"py3-none-{platform_tag()}"
     fields = {"Metadata-Version": "2.4", "Name": "lockstep-onnx", "Version": version(), "Summary": SUMMARY}
+    fields |= {"Requires-Python": ">=3.10"}
     fields |= {"License-Expression": "MIT OR Apache-2.0", "Description-Content-Type": "text/markdown"}
     metadata = "".join(f"{key}: {value}\n" for key, value in fields.items()) + "\n"
     files = {f"{name}.data/scripts/{path.name}": path.read_bytes() for path in executables(built)}
+    files |= {f"lockstep/{path.name}": path.read_bytes() for path in package_files()}
     files |= {f"{name}.dist-info/licenses/{path.name}": path.read_bytes() for path in LICENCES}
     files[f"{name}.dist-info/METADATA"] = metadata.encode() + (ROOT / "README.md").read_bytes()
     files[f"{name}.dist-info/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()

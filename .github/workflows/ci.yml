@@ -47,11 +47,11 @@ jobs:
           cache-on-failure: true
       - name: Place the runtimes' cache
         run: echo "LOCKSTEP_CACHE=$RUNNER_TEMP/lockstep" >> "$GITHUB_ENV"
-      - name: Cache the runtimes and Python linters
+      - name: Cache the runtimes and Python environments
         uses: actions/cache@v4
         with:
           path: ${{ runner.temp }}/lockstep
-          key: lockstep-${{ matrix.os }}-${{ hashFiles('crates/runtimes/src/platform.rs', 'scripts/requirements-lint.txt') }}
+          key: lockstep-${{ matrix.os }}-${{ hashFiles('crates/runtimes/src/platform.rs', 'scripts/requirements-lint.txt', 'python/tests/requirements.txt') }}
       - name: Lint and test
         run: .ci/run
       - name: Parity

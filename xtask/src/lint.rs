@@ -10,11 +10,14 @@ use crate::{process, venv, workspace};
 pub fn run() -> Result<ExitCode> {
     let scripts = workspace::root().join("scripts");
     let python = venv::python("lint", &scripts.join("requirements-lint.txt"))?;
-    let on_scripts = |args: &[&str]| {
-        let mut command = Command::new(&python);
-        command.arg("-m").args(args).arg(".").current_dir(&scripts);
-        command
-    };
+    let mut checks = Vec::new();
+    for folder in [scripts, workspace::root().join("python")] {
+        for tool in [&["ruff", "format", "--check"][..], &["ruff", "check"], &["mypy"]] {
+            let mut command = Command::new(&python);
+            command.arg("-m").args(tool).arg(".").current_dir(&folder);
+            checks.push(command);
+        }
+    }
 
     let mut rustfmt = workspace::cargo("fmt")?;
     rustfmt.args(["--all", "--check"]);
@@ -25,15 +28,7 @@ pub fn run() -> Result<ExitCode> {
     let mut rustdoc = workspace::compile("doc")?;
     rustdoc.args(["--no-deps", "--lib", workspace::WITH_TEST_FEATURES]).env("RUSTDOCFLAGS", "--deny warnings");
 
-    let checks = [
-        rustfmt,
-        consumers,
-        on_scripts(&["ruff", "format", "--check"]),
-        on_scripts(&["ruff", "check"]),
-        on_scripts(&["mypy"]),
-        clippy,
-        rustdoc,
-    ];
+    checks.extend([rustfmt, consumers, clippy, rustdoc]);
     let failures: Vec<_> = checks.into_iter().filter_map(|mut check| process::run(&mut check).err()).collect();
     for failure in &failures {
         eprintln!("error: {failure:#}");

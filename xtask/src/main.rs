@@ -24,9 +24,9 @@ enum Task {
     Fetch,
     /// Build lockstep and its worker into target/release
     Build,
-    /// Build, then run every test
+    /// Build, then run every test, those of the Python package too
     Test(test::Args),
-    /// Check the Rust code and its docs, and the Python scripts
+    /// Check the Rust code and its docs, and the Python code
     Lint,
     /// Build, then run the matrix in lockstep.toml
     Parity(parity::Args),

@@ -5,12 +5,12 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use crate::{build, process, workspace};
+use crate::{build, process, test, workspace};
 
 #[derive(clap::Args)]
 #[command(override_usage = "cargo xtask parity [--real] [FILTER]... [OPTIONS OF lockstep check]")]
 pub struct Args {
-    /// Add the models that are downloaded from the Hub
+    /// Add the models that are downloaded from the Hub, and hold each to transformers too
     #[arg(long)]
     real: bool,
     /// Names of the rows to run. From the first other option on, arguments go to `lockstep check`
@@ -23,7 +23,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     // The command stays in the user's folder, where a relative `--report` belongs.
     let matrix = workspace::root().join("lockstep.toml");
     let matrix = matrix.strip_prefix(env::current_dir()?).unwrap_or(&matrix);
-    process::exit_code(Command::new(lockstep).arg("check").arg(matrix).args(args.check_options()))
+    let (options, mut check) = (args.check_options(), Command::new(lockstep));
+    if options.windows(2).any(|pair| pair == ["--tag", "real"]) {
+        // Those rows are held to transformers too, which `lockstep` takes from the active environment.
+        let python = test::reference_python()?;
+        check.envs(python.ancestors().nth(2).map(|environment| ("VIRTUAL_ENV", environment)));
+    }
+    process::exit_code(check.arg("check").arg(matrix).args(options))
 }
 
 impl Args {
