@@ -32,3 +32,18 @@ pub fn restart_with_huge_pages() {
         );
     }
 }
+
+/// Below this many weights, clearing the unused part of huge pages costs more than their fewer faults save.
+const HUGE_PAGES_FROM_WEIGHTS: usize = 1 << 25;
+
+/// Switches huge pages on or off, in a process that was restarted with them and in those that it starts from now on.
+pub fn fit_pages_to_model(weights: usize) {
+    // A program that uses the library keeps its own settings.
+    let was_restarted = std::env::var(VARIABLE).is_ok_and(|tunables| tunables.ends_with(ONE_HEAP));
+    let is_small = weights < HUGE_PAGES_FROM_WEIGHTS;
+    if was_restarted && cfg!(target_os = "linux") {
+        tracing::debug!("the check uses {} pages", if is_small { "small" } else { "huge" });
+        #[cfg(target_os = "linux")]
+        rustix::thread::disable_transparent_huge_pages(is_small).ok();
+    }
+}

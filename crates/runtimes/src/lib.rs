@@ -14,7 +14,7 @@ use std::{env, fmt, path};
 
 use lockstep_error::{Error, Result};
 
-pub use allocator::{restart_with_huge_pages, tune_for_tensors};
+pub use allocator::{fit_pages_to_model, restart_with_huge_pages, tune_for_tensors};
 pub use cache::cache_dir;
 pub use platform::{PYTHON, VENV_PYTHON};
 

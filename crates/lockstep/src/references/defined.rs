@@ -21,6 +21,12 @@ pub fn start_defined(
 ) -> Result<Started> {
     let (source, request, left_out) = (opened.source, &opened.request, opened.left_out());
     let threads = options.runtime.checked_threads()?;
+    let sizes = opened
+        .checkpoint
+        .weights
+        .iter()
+        .map(|(_, tensor)| tensor.shape.iter().fold(1_usize, |count, &length| count.saturating_mul(length)));
+    lockstep_runtimes::fit_pages_to_model(sizes.fold(0, usize::saturating_add));
     let mut tokenizers_python = None;
     let loaded = match (&source.live, options.reference) {
         (Some(live), None) => LoadedModel::load(live.clone(), &ModelSource::Live, "the live module", threads)?,
