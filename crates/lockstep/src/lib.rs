@@ -1,7 +1,8 @@
 //! Converts PyTorch transformer checkpoints to ONNX, and proves the result against libtorch.
 //!
 //! [`convert`] writes an export and checks it. [`verify`] checks anyone's export, so a service can assert parity in a
-//! test of its own, and [`compare`] holds one export to another. [`check`] runs a `lockstep.toml`, [`generate`] streams text from an export, and [`bench()`] times
+//! test of its own, and [`compare`] holds one export to another. [`check`] runs a `lockstep.toml`, [`generate`]
+//! streams text from an export, and [`bench()`] times
 //! exports. Nothing here prints or handles signals: what there is to say is in the result, and each step is a `tracing`
 //! event.
 //!

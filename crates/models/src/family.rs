@@ -126,8 +126,10 @@ impl Family {
         let refusal = |problem: String| Error::input(problem).within(description.config_path.display());
         let auto_map = description.config.get("auto_map").and_then(Value::as_object);
         if auto_map.is_some_and(|classes| classes.keys().any(|class| class.starts_with("AutoModel"))) {
-            return Err(refusal("auto_map says that the model is defined by code of its own".into())
-                .with_hint("to check an export against that code, pass --reference transformers --trust-remote-code; if it computes what transformers' own does, pass --set auto_map=null"));
+            return Err(refusal("auto_map says that the model is defined by code of its own".into()).with_hint(
+                "to check an export against that code, pass --reference transformers --trust-remote-code; \
+                     if it computes what transformers' own does, pass --set auto_map=null",
+            ));
         }
         let model_type = description.config.get("model_type").and_then(Value::as_str);
         if let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) {
@@ -139,7 +141,10 @@ impl Family {
         };
         let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
         Err(refusal(problem).with_hint(format!(
-            "another tool's export of it can be checked with --reference transformers; those that Lockstep converts are {}", supported.join(", "))))
+            "another tool's export of it can be checked with --reference transformers; \
+             those that Lockstep converts are {}",
+            supported.join(", ")
+        )))
     }
 
     /// Its tasks, apart from `sentence-embedding`, which works over any trunk.

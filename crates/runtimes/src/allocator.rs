@@ -19,7 +19,8 @@ pub fn tune_for_tensors(command: &mut Command) {
     );
 }
 
-/// Replaces this process with one that has huge pages and one heap, unless the user tunes glibc. If it cannot, this one goes on.
+/// Replaces this process with one that has huge pages and one heap, unless the user tunes glibc. If it cannot, this one
+/// goes on.
 pub fn restart_with_huge_pages() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     if let (None, Ok(program)) = (std::env::var_os(VARIABLE), std::env::current_exe()) {

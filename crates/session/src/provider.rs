@@ -91,7 +91,8 @@ impl Provider {
         }
         match self {
             Self::Cpu => Ok(()),
-            // TF32 rounds products to 10 bits, which no fp32 tolerance admits. The user's own value comes later, and wins.
+            // TF32 rounds products to 10 bits, which no fp32 tolerance admits. The user's own value comes later
+            // and wins.
             Self::Cuda => self.add(configured(ep::CUDA::default().with_tf32(false), options), builder),
             Self::TensorRt => self.add(configured(ep::TensorRT::default(), options), builder),
             Self::NvTensorRtRtx => self.add(configured(ep::NVRTX::default(), options), builder),

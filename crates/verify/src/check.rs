@@ -22,7 +22,7 @@ pub struct LiveCheck<'a> {
     pub(crate) plan: Plan<'a>,
     pub(crate) reference: &'a mut (dyn Reference + 'static),
     /// Whether the findings know how the first case rounds. That costs a run in f64, which most checks never need.
-    has_rounding_baseline: bool,
+    pub(crate) has_rounding_baseline: bool,
 }
 
 /// Such a check, once the reference has run the cases.
@@ -128,24 +128,15 @@ impl<'a> LiveCheck<'a> {
             findings.note_once(NO_F64);
             return Ok(outcomes);
         };
-        let outcomes = self.measure_steps(findings, case, expected, actual, Some(&exact))?;
+        let mut outcomes = self.measure_steps(findings, case, expected, actual, Some(&exact))?;
         if !findings.all_pass(&outcomes) && !self.has_rounding_baseline {
             self.add_rounding_baseline(findings)?;
         }
+        self.add_rounding_of_rows_alone(findings, case, &mut outcomes)?;
         Ok(outcomes)
     }
 
-    fn add_rounding_baseline(&mut self, findings: &mut Findings<'a>) -> Result<()> {
-        self.has_rounding_baseline = true;
-        let Some(mut first) = self.plan.cases.first().cloned() else { return Ok(()) };
-        let plain = self.run_case(&mut first, Arithmetic::Single)?;
-        let Some(exact) = self.run_unless_rejected(&mut first, Arithmetic::Double)? else { return Ok(()) };
-        let outcomes = self.measure_steps(findings, &first, &plain, &plain, Some(&exact))?;
-        findings.set_baselines(&outcomes);
-        Ok(())
-    }
-
-    fn measure_steps(
+    pub(crate) fn measure_steps(
         &self,
         findings: &Findings<'a>,
         case: &Case,

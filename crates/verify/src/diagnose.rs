@@ -2,7 +2,6 @@
 
 use lockstep_error::{Error, ErrorKind, Result};
 use lockstep_interface::{Arithmetic, Backend};
-
 use lockstep_session::Runtime;
 
 use crate::findings::{Failure, Findings};

@@ -136,9 +136,15 @@ impl<'a> Findings<'a> {
 
     pub fn verdict(&self, outcome: &Outcome<'_>) -> Verdict {
         let Ok(found) = &outcome.measured else { return Verdict::Fails };
-        let totals = self.totals.iter().find(|totals| totals.is_of(outcome));
-        let baseline = totals.map(|totals| totals.baseline).unwrap_or_default();
-        judge::judge(outcome.port, &self.rule(outcome.stage, outcome.port), found, baseline)
+        judge::judge(outcome.port, &self.rule(outcome.stage, outcome.port), found, self.baseline(outcome))
+    }
+
+    pub fn first_unexplained_row(&self, outcome: &Outcome<'_>) -> Option<usize> {
+        judge::first_unexplained_row(outcome.measured.as_ref().ok()?, self.baseline(outcome))
+    }
+
+    fn baseline(&self, outcome: &Outcome<'_>) -> Baseline {
+        self.totals.iter().find(|totals| totals.is_of(outcome)).map(|totals| totals.baseline).unwrap_or_default()
     }
 
     pub fn all_pass(&self, outcomes: &[Outcome<'_>]) -> bool {
@@ -301,8 +307,10 @@ impl<'a> Totals<'a> {
         }
         self.lowest_agreement = self.lowest_agreement.into_iter().chain(found.decisions.agreement()).reduce(f64::min);
 
-        if let Some(rounding) = found.rounding().filter(|_| found.differences.beyond > 0 && !is_lossy) {
-            let explains = judge::is_rounding(found, self.baseline);
+        let unexplained = judge::first_unexplained_row(found, self.baseline);
+        let rounding = unexplained.map_or(found.rounding(), |row| found.rows[row].rounding);
+        if let Some(rounding) = rounding.filter(|_| found.differences.beyond > 0 && !is_lossy) {
+            let explains = unexplained.is_none();
             let new = report::Rounding { onnx: rounding.export, reference: rounding.reference, explains };
             // The report quotes the furthest call, and one that rounding does not explain before any that it does.
             let rank = |rounding: report::Rounding| (!rounding.explains, rounding.onnx);

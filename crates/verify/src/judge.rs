@@ -87,7 +87,7 @@ pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) 
             Verdict::Fails
         }
         Rule::Elementwise(_) if found.differences.beyond == 0 => Verdict::Passes,
-        Rule::Elementwise(tolerance) if !tolerance.is_given() && is_rounding(found, baseline) => {
+        Rule::Elementwise(tolerance) if !tolerance.is_given() && first_unexplained_row(found, baseline).is_none() => {
             Verdict::PassesAsRounding
         }
         Rule::Lossy(budget) if is_within_budget(port, budget, found, baseline) => Verdict::Passes,
@@ -95,7 +95,7 @@ pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) 
     }
 }
 
-/// Values that are far below the default atol are all within it, whatever they are. So they must agree among themselves.
+/// Values far below the default atol are all within it, whatever they are. So they must agree among themselves.
 fn is_too_small_for_atol(found: &Measurement, baseline: Baseline) -> bool {
     let moments = found.moments();
     let size = moments.reference_size().max(baseline.size);
@@ -103,16 +103,15 @@ fn is_too_small_for_atol(found: &Measurement, baseline: Baseline) -> bool {
     size > 0.0 && moments.error().is_finite() && moments.error() > ROUNDING_CEILING * size
 }
 
-/// Whether rounding explains every element that is beyond the tolerance. Each row has an allowance of its own, so that
-/// one which rounds badly excuses no other.
-pub fn is_rounding(found: &Measurement, baseline: Baseline) -> bool {
+/// The first row with an element beyond the tolerance that rounding does not explain. Each row has an allowance of its
+/// own, so that one which rounds badly excuses no other.
+pub fn first_unexplained_row(found: &Measurement, baseline: Baseline) -> Option<usize> {
     let explains = |row: &RowMeasurement, rounding: Rounding| {
         let ceiling = ROUNDING_CEILING * row.moments.reference_size().max(baseline.size);
         let allowance = ROUNDING_FACTOR * rounding.reference.max(baseline.rounding);
         rounding.export <= allowance.min(ceiling)
     };
-    let mut rows = found.rows.iter().filter(|row| row.beyond > 0);
-    rows.all(|row| row.rounding.is_some_and(|rounding| explains(row, rounding)))
+    found.rows.iter().position(|row| row.beyond > 0 && !row.rounding.is_some_and(|rounding| explains(row, rounding)))
 }
 
 fn is_within_budget(port: &Port, budget: &Budget, found: &Measurement, baseline: Baseline) -> bool {

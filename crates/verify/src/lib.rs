@@ -13,7 +13,7 @@ mod measure;
 mod recording;
 mod rejections;
 pub mod report;
-
+mod rounding;
 mod samples;
 mod settings;
 mod subject;

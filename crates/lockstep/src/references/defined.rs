@@ -21,20 +21,13 @@ pub fn start_defined(
 ) -> Result<Started> {
     let (source, request, left_out) = (opened.source, &opened.request, opened.left_out());
     let threads = options.runtime.checked_threads()?;
-    let sizes = opened
-        .checkpoint
-        .weights
-        .iter()
-        .map(|(_, tensor)| tensor.shape.iter().fold(1_usize, |count, &length| count.saturating_mul(length)));
+    let sizes = opened.checkpoint.weights.iter().map(|(_, tensor)| tensor.count());
     lockstep_runtimes::fit_pages_to_model(sizes.fold(0, usize::saturating_add));
     let mut tokenizers_python = None;
     let loaded = match (&source.live, options.reference) {
         (Some(live), None) => LoadedModel::load(live.clone(), &ModelSource::Live, "the live module", threads)?,
         _ if options.uses_transformers() => {
-            if !request.heads.is_empty() {
-                return Err(Error::input("transformers does not know the home-made heads of --head")
-                    .with_hint(transformers::USE_A_MODULE));
-            }
+            transformers::refuse_heads(&request.heads)?;
             let connection = tokenizers_python.insert(python.connect(options)?).clone();
             transformers::load(connection, source, &opened.checkpoint, &interface, Some(interface.task), options)?
         }

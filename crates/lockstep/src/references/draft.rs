@@ -15,6 +15,9 @@ use super::undefined::Files;
 use super::{Started, Undefined, declared_inputs, export_inputs, from_config};
 use crate::{Source, companions};
 
+/// Segments may share a large table with the tokens, as GPT-2's do.
+const MAX_SEGMENTS: usize = 16;
+
 /// An interface before the reference has answered.
 pub(super) struct Draft<'a> {
     /// The export whose signature gives the ports.
@@ -180,9 +183,6 @@ impl<'a> Draft<'a> {
         Ok(Undefined { started, tokenizer: self.tokenizer, notes: self.notes, files: self.files })
     }
 }
-
-/// Segments may share a large table with the tokens, as GPT-2's do.
-const MAX_SEGMENTS: usize = 16;
 
 /// A classifier has as many as its first output is wide, and they decide how its logits are read.
 fn add_labels(interface: &mut Interface, config: &Json) {

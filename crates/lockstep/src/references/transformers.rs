@@ -6,12 +6,13 @@ use lockstep_checkpoint::{Checkpoint, Json, setting};
 use lockstep_error::{Error, Result};
 use lockstep_files::read_json;
 use lockstep_interface::{Interface, Meaning, Task};
-use lockstep_models::Audit;
+use lockstep_models::{Audit, Head};
 use lockstep_reference::python::{Connection, LoadedModel, ModelSource, Pretrained};
 
 use crate::{CheckOptions, Source};
 
-pub const USE_A_MODULE: &str = "pass FILE.py:FUNCTION as MODEL, with a function that builds and loads the module";
+const TRUST_HINT: &str = "if you trust the model's own code, pass --trust-remote-code";
+const USE_A_MODULE: &str = "pass FILE.py:FUNCTION as MODEL, with a function that builds and loads the module";
 
 /// Weights that transformers draws at random where a checkpoint lacks them, and that no compared output reads.
 const UNREAD_IF_MISSING: [&str; 2] = ["pooler.", "masked_spec_embed"];
@@ -90,7 +91,12 @@ pub fn load(
     Ok(loaded)
 }
 
-const TRUST_HINT: &str = "if you trust the model's own code, pass --trust-remote-code";
+pub fn refuse_heads(heads: &[Head]) -> Result<()> {
+    if heads.is_empty() {
+        return Ok(());
+    }
+    Err(Error::input("transformers does not know the home-made heads of --head").with_hint(USE_A_MODULE))
+}
 
 /// The names of the classes to try.
 fn classes(config: &Json, task: Option<Task>, trusts_code: bool) -> Vec<String> {
@@ -129,7 +135,8 @@ mod tests {
 
     #[test]
     fn a_models_own_class_is_used_only_if_it_is_trusted() {
-        let config = r#"{"architectures": ["NewForTagging"], "auto_map": {"AutoModel": "m.New", "AutoModelForTokenClassification": "m.NewForTagging"}}"#;
+        let config = r#"{"architectures": ["NewForTagging"], 
+            "auto_map": {"AutoModel": "m.New", "AutoModelForTokenClassification": "m.NewForTagging"}}"#;
         let config: Json = serde_json::from_str(config).unwrap();
         assert_eq!(classes(&config, None, false), ["NewForTagging", "AutoModel"]);
         assert_eq!(classes(&config, None, true)[0], "AutoModelForTokenClassification");

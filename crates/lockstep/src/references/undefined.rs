@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use lockstep_checkpoint::{Checkpoint, Description, Json, setting};
-use lockstep_error::{Error, Result};
+use lockstep_error::Result;
 use lockstep_interface::{Interface, Task, names};
 use lockstep_models::task_by_class_name;
 use lockstep_reference::OtherExport;
@@ -25,7 +25,6 @@ pub struct Undefined {
     pub tokenizer: Option<Tokenizer>,
     /// What was assumed.
     pub notes: Vec<String>,
-
     pub files: Files,
 }
 
@@ -58,10 +57,7 @@ impl Undefined {
         settings: &Settings,
         python: &mut LazyPython,
     ) -> Result<Self> {
-        if !model.heads.is_empty() {
-            return Err(Error::input("transformers does not know the home-made heads of --head")
-                .with_hint(transformers::USE_A_MODULE));
-        }
+        transformers::refuse_heads(&model.heads)?;
         let connection = python.connect(options)?;
         let renames = match_names(export, model.renames.iter().cloned().collect())?;
         let description = checkpoint.description.clone();

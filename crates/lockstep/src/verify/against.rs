@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use lockstep_checkpoint::Checkpoint;
 use lockstep_error::{Error, Result};
-
 use lockstep_reference::python::ModelSource;
 use lockstep_session::{Export, Runtime};
 use lockstep_verify::report::Report;
@@ -14,7 +13,6 @@ use lockstep_verify::{Precisions, Recording, Settings, Subject};
 
 use super::precision::Stated;
 use super::{Exports, Proof, bind_outputs};
-
 use crate::opened;
 use crate::references::{ForExport, LazyPython, Started, Undefined};
 use crate::{CheckOptions, Model, companions, engines};

@@ -14,7 +14,6 @@ use lockstep_verify::{LiveCheck, Pinned, Plan, Recording, Settings};
 use super::precision::Stated;
 use super::proof::users_texts;
 use crate::companions::{self, ModelFiles};
-
 use crate::opened::{self, Opened};
 use crate::references::{ForExport, LazyPython, ModelKind, Started, Undefined, declared_by_signature, start_defined};
 use crate::{CheckOptions, ExportOptions, Model, engines, publish};

@@ -16,7 +16,8 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// An input goes to the parameter of its own or its conventional name. The others fill those that are left, in order.
+    /// An input goes to the parameter of its own or its conventional name. The others fill those that are left, in
+    /// order.
     pub fn new(inputs: &[ExportInput], parameters: &[Parameter]) -> Self {
         let takes_any = parameters.iter().any(|parameter| parameter.name.is_none());
         let mut free: Vec<(&String, bool)> =

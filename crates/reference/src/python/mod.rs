@@ -38,7 +38,6 @@ pub struct LoadedModel {
 pub struct ExportNames {
     /// In the order of its signature.
     pub inputs: Vec<ExportInput>,
-
     /// By the ports' names.
     pub outputs: BTreeMap<String, String>,
 }

@@ -145,6 +145,16 @@ impl Case {
         Some(Self::of_tokens(&self.name, self.kind, tokens.shortened(length, interface.facts.required_token)))
     }
 
+    /// One row of several, alone. Nothing unless it was made of tokens, and of nothing else.
+    pub(crate) fn row(&self, row: usize) -> Option<Self> {
+        self.tokens.as_ref().filter(|_| self.others.is_empty() && self.shape[0] > 1)?;
+        let row_of = |(name, array): (&String, &Array)| {
+            (array.shape().first() > Some(&row)).then(|| (name.clone(), array.select_rows(&[row])))
+        };
+        let calls = self.calls.iter().map(|call| call.iter().map(row_of).collect()).collect::<Option<_>>()?;
+        Some(Self { shape: [1, self.shape[1]], calls, tokens: None, ..self.clone() })
+    }
+
     /// After its last call, adds one with the likeliest tokens, if it is still to be continued.
     fn continue_after(&mut self, last: &Step, interface: &Interface) -> Result<()> {
         if let Some(tokens) = self.tokens.as_mut().filter(|tokens| tokens.greedy_steps > 0)

@@ -1,4 +1,5 @@
-//! Cases for inputs that are not tokens: seeded values at several sizes, or the user's own. `docs/references.md` lists them.
+//! Cases for inputs that are not tokens: seeded values at several sizes, or the user's own.
+//! `docs/references.md` lists them.
 
 use std::collections::BTreeMap;
 
