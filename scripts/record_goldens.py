@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers
 
-from goldens import checkpoints, config_keys, models, vocabularies
+from goldens import checkpoints, config_keys, models, samples, vocabularies
 
 TESTDATA = Path(__file__).parent.parent / "testdata"
 
@@ -26,6 +26,7 @@ def main() -> None:
     models.write_sentence_models(TESTDATA / "variants/bert-feature-extraction", TESTDATA)
     checkpoints.write_formats(TESTDATA / "checkpoints", TESTDATA / "models/bert")
     checkpoints.write_adapters(TESTDATA)
+    samples.write(TESTDATA)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,15 @@ class Model:
                 unique.setdefault(id(table.weight), (f"{name}.weight", table.weight))
         return {name: for_pipe(weight, torch.float32) for name, weight in unique.values()}
 
+    def weights(self) -> list[Message]:
+        summaries = []
+        for name, weight in self.module.named_parameters():
+            if weight.is_floating_point() and not torch.nn.parameter.is_lazy(weight):
+                values = for_pipe(weight, torch.float64).nan_to_num(0, 0, 0).flatten()
+                sums = {"count": len(values), "sum": float(values.sum()), "squares": float(values @ values)}
+                summaries.append({"name": name, "shape": list(weight.shape), **sums})
+        return summaries
+
     def run(self, request: Message, inputs: Tensors) -> tuple[Message, Tensors]:
         dtype = torch.float64 if request["double"] else torch.float32
         for name, value in inputs.items():

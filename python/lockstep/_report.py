@@ -36,9 +36,14 @@ class Report(Fields):
     first_divergence: Fields | None
     condition: str | None
     blame: str | None
+    weights: Fields | None
+    advice: list[str]
     samples: int
     agreement: dict[str, float]
     metrics: dict[str, Fields]
+    gates: list[Fields]
+    changed: int
+    changed_samples: list[Fields]
     files: list[Fields]
 
     def __init__(self, fields: str, text: str, html: str) -> None:

@@ -40,6 +40,9 @@ class Server:
     def tables(self, _request: Message, _: Tensors) -> tuple[Message, Tensors]:
         return {}, self.model.tables()
 
+    def weights(self, _request: Message, _: Tensors) -> tuple[Message, Tensors]:
+        return {"weights": self.model.weights()}, {}
+
     def tokenize(self, request: Message, _: Tensors) -> tuple[Message, Tensors]:
         from . import _transformers
 

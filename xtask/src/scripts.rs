@@ -74,7 +74,8 @@ pub fn dist() -> Result<()> {
 }
 
 pub fn goldens() -> Result<()> {
-    process::run(&mut script(python("goldens")?, "record_goldens.py"))
+    process::run(&mut script(python("goldens")?, "record_goldens.py"))?;
+    process::run(&mut script(python("conformance-4")?, "record_answers.py"))
 }
 
 fn python(environment: &str) -> Result<PathBuf> {

@@ -137,6 +137,19 @@ impl Source {
         Ok(Checkpoint { description, weights, format, archive, unread_files, folders })
     }
 
+    /// The tensors of a checkpoint that has no config, which is all that can be known of it. Nothing if it has one.
+    pub fn tensors_without_config(&self) -> Result<Option<(Weights, Format)>> {
+        let places = self.places()?;
+        if places.adapted.is_some() || !Description::read(self, &places)?.config_path.as_os_str().is_empty() {
+            return Ok(None);
+        }
+        let (mut weights, mut format) = (Weights::default(), Format::Safetensors);
+        for file in select::weight_files(&places.model)?.values() {
+            format = weights.add_file(file, "")?;
+        }
+        Ok(Some((weights, format)))
+    }
+
     fn places(&self) -> Result<Places> {
         let model = select::descend(Place::find(&self.model, self.revision.as_deref(), self.progress)?)?;
         let adapted = Adapted::find(&model, self)?;

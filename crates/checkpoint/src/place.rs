@@ -9,9 +9,6 @@ use lockstep_error::{Error, Result};
 use lockstep_files::{folder_of, names_in};
 use lockstep_hub::Repository;
 
-/// Endings that show a name to be meant as a file, so that a typo in it is not sent to the Hub.
-const FILE_ENDINGS: [&str; 9] = ["bin", "ckpt", "json", "onnx", "ot", "pt", "pth", "pytorch", "safetensors"];
-
 #[derive(Clone)]
 pub struct Place {
     root: Root,
@@ -34,8 +31,9 @@ impl Place {
     pub fn find(name: &str, revision: Option<&str>, progress: bool) -> Result<Self> {
         let path = Path::new(name);
         if !path.exists() {
-            if !is_hub_id(name) {
-                return Err(Error::input(format!("there is no file or folder {name:?}")));
+            if !lockstep_hub::is_id(name) {
+                let error = Error::input(format!("there is no file or folder {name:?}"));
+                return Err(lockstep_hub::typo_hint(name).into_iter().fold(error, Error::with_hint));
             }
             let repository = Repository::open(name, revision, progress).map_err(Error::while_fetching)?;
             return Ok(Self {
@@ -131,25 +129,5 @@ impl fmt::Display for Place {
                 f.write_str(format!("{}/{subfolder}", repository.id).trim_end_matches('/'))
             }
         }
-    }
-}
-
-fn is_hub_id(name: &str) -> bool {
-    let is_word = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
-    };
-    let is_file = name.rsplit_once('.').is_some_and(|(_, ending)| FILE_ENDINGS.contains(&ending));
-    name.split('/').count() <= 2 && name.split('/').all(is_word) && !is_file
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn paths_are_not_taken_for_hub_ids() {
-        assert!(["gpt2", "Qwen/Qwen2.5-0.5B"].into_iter().all(is_hub_id));
-        assert!(!["", "./a", "/a", "a/", "a/b/c", "run/best.pt", "a b"].into_iter().any(is_hub_id));
     }
 }

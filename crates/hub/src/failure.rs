@@ -45,11 +45,18 @@ impl Failure {
     }
 
     pub fn about_repository(self, id: &str, revision: &str) -> Error {
+        // Only a model that has an owner can be private or gated.
+        let hint = match id.contains('/') {
+            true => "check the spelling of the path or the id; only a private or gated model needs HF_TOKEN",
+            false => "check the spelling of the path; a Hub id has the form OWNER/NAME",
+        };
         if self.has_status(&[404]) {
-            return Error::input(format!(
-                "{id} is no file or folder, and was not found on the Hub at revision {revision}"
-            ))
-            .with_hint("check the spelling; a private model needs HF_TOKEN");
+            let problem = format!("{id} is no file or folder, and was not found on the Hub at revision {revision}");
+            return Error::input(problem).with_hint(hint);
+        }
+        if self.is_refusal() {
+            let problem = format!("{id} is no file or folder, and on the Hub it is gated, private or missing ({self})");
+            return Error::input(problem).with_hint(hint);
         }
         self.explain(id, format!("cannot reach the Hub for {id}"))
     }

@@ -8,6 +8,7 @@ mod client;
 mod download;
 mod etag;
 mod failure;
+mod local;
 mod names;
 mod network;
 mod retry;
@@ -21,6 +22,7 @@ use lockstep_error::{Error, Result};
 use cache::Cache;
 use client::{Client, FileMetadata, Listing};
 use failure::Failure;
+pub use local::{is_id, typo_hint};
 use retry::Retries;
 use settings::{HubSettings, Variables};
 
@@ -44,7 +46,13 @@ pub struct Repository {
 impl Repository {
     /// With `progress`, downloads and a fall-back to the cache are shown.
     pub fn open(id: &str, revision: Option<&str>, progress: bool) -> Result<Self> {
-        let revision = revision.unwrap_or("main");
+        Self::find(id, revision.unwrap_or("main"), progress).map_err(|error| match typo_hint(id) {
+            Some(hint) => error.with_hint(hint),
+            None => error,
+        })
+    }
+
+    fn find(id: &str, revision: &str, progress: bool) -> Result<Self> {
         if !names::is_relative_path(id) || !names::is_relative_path(revision) {
             return Err(Error::input(format!("{id:?} at revision {revision:?} cannot be a model on the Hub")));
         }

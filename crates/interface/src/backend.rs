@@ -3,7 +3,7 @@
 use lockstep_error::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{Array, Arrays, Port, Stage};
+use crate::{Array, Arrays, Port, Stage, WeightSummary};
 
 /// libtorch on a model's graphs, or ONNX Runtime on its export.
 pub trait Backend {
@@ -29,6 +29,9 @@ pub trait Reference: Backend + Send {
 
     /// The embedding tables that it can show.
     fn tables(&self) -> Result<Vec<Box<dyn Table>>>;
+
+    /// Reads all of its weights. That is only worth it after a failure, or for a recording.
+    fn weights(&self) -> Result<Vec<WeightSummary>>;
 
     /// What it is, for a report.
     fn describe(&self) -> String;

@@ -14,6 +14,7 @@ mod precision;
 pub mod safetensors;
 mod task;
 mod tokens;
+mod weights;
 
 pub use array::{Array, Arrays};
 pub use backend::{Abilities, Arithmetic, Backend, ModuleOutput, Reference, Rerun, Table, TraceNames};
@@ -25,3 +26,4 @@ pub use positions::{Mask, Positions, Vector};
 pub use precision::Precision;
 pub use task::Task;
 pub use tokens::{Side, TokenBatch, TokenRow};
+pub use weights::WeightSummary;

@@ -76,7 +76,8 @@ pub fn bench(exports: &[impl AsRef<Path>], texts: &TextOptions, options: &BenchO
     require_positive("--rounds", Some(options.rounds))?;
     require_positive("--max-length", options.max_length)?;
     let texts = read_texts(texts)?;
-    let served = exports.iter().map(|path| Served::open(path.as_ref())).collect::<Result<Vec<_>>>()?;
+    let served =
+        exports.iter().map(|path| Served::open(path.as_ref(), options.progress)).collect::<Result<Vec<_>>>()?;
     let runtime = engines::onnx_runtime(&options.runtime, options.progress)?.loading_plainly();
 
     let mut runners = Vec::new();

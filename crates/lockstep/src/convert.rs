@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use lockstep_error::{Error, Result};
+use lockstep_interface::names;
 use lockstep_models::Request;
-
 use lockstep_session::{Export, SUBFOLDER};
 use lockstep_verify::Precisions;
 use lockstep_verify::report::Report;
@@ -44,6 +44,11 @@ pub fn convert(
     check: Option<&CheckOptions>,
 ) -> Result<Conversion> {
     let out = out.as_ref();
+    if out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx")) && !out.is_dir() {
+        let (folder, file) = (out.with_extension(""), names::MODEL_FILE);
+        return Err(Error::input(format!("{} is the name of a file, and an export is a folder", out.display()))
+            .with_hint(format!("pass {}, which then holds {file} with its config and tokenizer", folder.display())));
+    }
     let opened = open(model)?;
     let job = Job::start(model, &opened, options, check)?;
     let description = &opened.checkpoint.description;
@@ -85,7 +90,6 @@ struct Job<'a> {
     opened: &'a Opened<'a>,
     metadata: Metadata,
     layout: Layout,
-
     proof: Option<Proof<'a>>,
 }
 

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::GENERATION_CONFIG;
-use lockstep_session::{Generation, Sampling};
+use lockstep_session::{Generation, Loaded, Sampling};
+use lockstep_text::Text;
+use lockstep_verify::report::count;
 use serde::Deserialize;
 
 use crate::served::Served;
@@ -68,7 +70,7 @@ pub enum Generated<'a> {
     Note(&'a str),
 }
 
-/// Continues each of `prompts` with `export`, a folder or an ONNX file with its tokenizer beside it.
+/// Continues each of `prompts` with `export`, a folder, a Hub id, or an ONNX file with its tokenizer beside it.
 ///
 /// `emit` gets the text as it is made. An error from it ends the generation.
 pub fn generate(
@@ -78,37 +80,59 @@ pub fn generate(
     mut emit: impl FnMut(Generated<'_>) -> Result<()>,
 ) -> Result<()> {
     let prompts = prompts.to_texts()?;
-    let sampling = options.sampling()?;
-    let served = Served::open(export.as_ref())?;
-    let Served { export, tokenizer, config } = &served;
-    let generation_config = companions::config_in(&export.folder, GENERATION_CONFIG)?;
-    let generation = Generation::new(if generation_config.is_empty() { config } else { &generation_config });
-    if !generation.not_applied.is_empty() {
-        let settings = generation.not_applied.join(", ");
-        emit(Generated::Note(&format!("these settings of the model are not applied: {settings}")))?;
+    options.sampling()?;
+    let served = Served::open(export.as_ref(), options.progress)?;
+    let mut generator = Generator::load(&served, options)?;
+    for note in generator.notes() {
+        emit(Generated::Note(&note))?;
     }
-    let mut onnx = export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
-
-    if let Some(placement) = &onnx.placement {
-        emit(Generated::Note(&placement.to_string()))?;
-    }
-
     prompts.for_each(&mut |sample| {
-        let prompt = tokenizer.encode(&sample.text, None)?.ids;
-        if let Some(vocabulary) = served.vocabulary() {
+        generator.continue_text(&sample.text, &mut emit)?;
+        emit(Generated::End)
+    })
+}
+
+pub(crate) struct Generator<'a> {
+    served: &'a Served,
+    onnx: Loaded,
+    generation: Generation,
+    sampling: Sampling,
+    max_new_tokens: usize,
+}
+
+impl<'a> Generator<'a> {
+    pub fn load(served: &'a Served, options: &GenerateOptions) -> Result<Self> {
+        let generation_config = companions::config_in(&served.export.folder, GENERATION_CONFIG)?;
+        let generation =
+            Generation::new(if generation_config.is_empty() { &served.config } else { &generation_config });
+        let onnx = served.export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
+        Ok(Self { served, onnx, generation, sampling: options.sampling()?, max_new_tokens: options.max_new_tokens })
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let settings = self.generation.not_applied.join(", ");
+        let settings =
+            (!settings.is_empty()).then(|| format!("these settings of the model are not applied: {settings}"));
+        settings.into_iter().chain(self.onnx.placement.as_ref().map(ToString::to_string)).collect()
+    }
+
+    pub fn continue_text(&mut self, text: &Text, mut emit: impl FnMut(Generated<'_>) -> Result<()>) -> Result<()> {
+        let Served { export, tokenizer, .. } = self.served;
+        let prompt = tokenizer.encode(text, None)?.ids;
+        if let Some(vocabulary) = self.served.vocabulary() {
             tokenizer.check_ids(&prompt, vocabulary)?;
         }
-        let mut max_new_tokens = options.max_new_tokens;
-        if let Some(room) = room_after(&served, prompt.len())?.filter(|&room| room < max_new_tokens) {
-            emit(Generated::Note(&format!("the model has room for only {room} new tokens")))?;
+        let mut max_new_tokens = self.max_new_tokens;
+        if let Some(room) = room_after(self.served, prompt.len())?.filter(|&room| room < max_new_tokens) {
+            emit(Generated::Note(&format!("the model has room for only {}", count(room, "new token"))))?;
             max_new_tokens = room;
         }
         let mut stream = tokenizer.stream(if export.has_encoder() { &[] } else { &prompt });
         let mut emit_text = |text: Option<String>| text.map_or(Ok(()), |text| emit(Generated::Text(&text)));
-        generation.run(export, &mut onnx, &prompt, max_new_tokens, sampling, &mut |id| emit_text(stream.push(id)?))?;
-        emit_text(stream.finish()?)?;
-        emit(Generated::End)
-    })
+        let mut emit_token = |id| emit_text(stream.push(id)?);
+        self.generation.run(export, &mut self.onnx, &prompt, max_new_tokens, self.sampling, &mut emit_token)?;
+        emit_text(stream.finish()?)
+    }
 }
 
 /// How many tokens can follow a prompt, where the model has a limit.

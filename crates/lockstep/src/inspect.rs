@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use lockstep_checkpoint::holds_weights;
+use lockstep_checkpoint::{Stored, Weights, holds_weights};
 use lockstep_error::Result;
 use lockstep_session::{Export, Part, onnx_files};
 use lockstep_verify::Recording;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{Model, opened};
 
-/// How an ONNX file's inputs and outputs are given.
+/// How an ONNX file's inputs and outputs, and a checkpoint's tensors, are given.
 #[derive(Clone, Copy, Debug)]
 pub enum PortStyle {
     /// Each as an object, for programs.
@@ -37,17 +37,34 @@ pub fn inspect(model: &Model, style: PortStyle) -> Result<Value> {
             parts => json!({"files": parts.iter().map(|part| describe_part(part, style)).collect::<Vec<_>>()}),
         });
     }
-    describe_checkpoint(model)
+    describe_checkpoint(model, style)
 }
 
 fn describe_recording(recording: &Recording) -> Value {
     let interface = recording.interface();
     let inputs: Vec<_> = interface.inputs().map(|port| &port.name).collect();
-    json!({"format": "recording", "task": interface.task.to_string(), "inputs": inputs})
+    json!({"format": "recording", "task": interface.task.to_string(), "inputs": inputs, "has_samples": recording.has_samples()})
 }
 
-fn describe_checkpoint(model: &Model) -> Result<Value> {
+fn shapes(weights: &Weights, style: PortStyle) -> BTreeMap<&str, Value> {
+    let shape = |tensor: &Stored| match style {
+        PortStyle::Fields => json!(tensor.shape),
+        PortStyle::Text => format!("{} {:?}", tensor.element.name(), tensor.shape).into(),
+    };
+    weights.iter().map(|(name, tensor)| (name, shape(tensor))).collect()
+}
+
+fn describe_checkpoint(model: &Model, style: PortStyle) -> Result<Value> {
     model.check_combination()?;
+    if let Some((weights, format)) = model.source.files().tensors_without_config()? {
+        return Ok(json!({
+            "format": format.name(),
+            "tensors": weights.iter().count(),
+            "parameters": weights.iter().map(|(_, tensor)| tensor.count()).sum::<usize>(),
+            "shapes": shapes(&weights, style),
+            "config": "none was found; with --config, this shows the family and which tensors it leaves over",
+        }));
+    }
     let checkpoint = opened::open(&model.source)?;
     let tensors = || checkpoint.weights.iter().map(|(_, tensor)| tensor);
     let found = lockstep_models::survey(&checkpoint, &model.request())?;

@@ -1,10 +1,9 @@
 //! Converts PyTorch transformer checkpoints to ONNX, and proves the result against libtorch.
 //!
 //! [`convert`] writes an export and checks it. [`verify`] checks anyone's export, so a service can assert parity in a
-//! test of its own, and [`compare`] holds one export to another. [`check`] runs a `lockstep.toml`, [`generate`]
-//! streams text from an export, and [`bench()`] times
-//! exports. Nothing here prints or handles signals: what there is to say is in the result, and each step is a `tracing`
-//! event.
+//! test of its own, and [`compare`] holds one export to another. [`check`] runs a `lockstep.toml`. [`run()`] gives an
+//! export's predictions, [`generate`] streams text from one, and [`bench()`] times them. Nothing here prints or handles
+//! signals: what there is to say is in the result, and each step is a `tracing` event.
 //!
 //! ```
 //! use lockstep::{CheckOptions, ExportOptions, Model};
@@ -44,6 +43,7 @@ mod bench;
 mod companions;
 mod convert;
 mod engines;
+mod exports;
 mod foreign;
 mod generate;
 mod inspect;
@@ -55,6 +55,7 @@ mod publish;
 mod python_call;
 mod references;
 mod report_file;
+mod run;
 mod served;
 mod tokenize;
 mod verify;
@@ -76,6 +77,7 @@ pub use options::{
     parse_task,
 };
 pub use publish::prepare_to_exit;
+pub use run::{Answer, Entity, Filling, Outcome, Prediction, RunOptions, ScoredLabel, run};
 pub use verify::{compare, record, record_for_export, verify};
 // These serve the command alone, and may change in any release.
 #[doc(hidden)]
@@ -89,8 +91,8 @@ pub use {
 /// The parts of a [`Report`] and of a [`MatrixReport`], and writing them to a file.
 pub mod report {
     pub use lockstep_verify::report::{
-        Blame, Both, CaseReport, Divergence, Layer, OutputReport, Placement, Rounding, Row, Status, Untried,
-        WorstElement,
+        Blame, Both, CaseReport, ChangedSample, Criterion, Divergence, Figure, FileHash, Gate, Layer, Limit,
+        ModuleRange, OutputReport, Placement, Rounding, Row, Status, Untried, Weights, WorstElement,
     };
 
     pub use crate::report_file::ReportFile;

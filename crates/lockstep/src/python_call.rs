@@ -92,7 +92,12 @@ impl Call {
         model.source.progress = !own.quiet;
         let files = own.report.iter().map(ReportFile::new).collect::<Result<Vec<_>>>()?;
         let by_layer = files.iter().any(ReportFile::shows_layers);
-        let check = CheckOptions { python: check.python.clone().or(Some(self.python)), by_layer, ..check };
+        let check = CheckOptions {
+            python: check.python.clone().or(Some(self.python)),
+            by_layer,
+            hashes: !files.is_empty(),
+            ..check
+        };
 
         let (report, warnings) = match (command, &own.export) {
             (Command::Convert, _) => {

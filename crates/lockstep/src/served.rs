@@ -9,6 +9,7 @@ use lockstep_session::Export;
 use lockstep_text::Tokenizer;
 
 use crate::companions;
+use crate::exports::Exports;
 use crate::metadata::Metadata;
 
 pub struct Served {
@@ -19,10 +20,15 @@ pub struct Served {
 }
 
 impl Served {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut export = Export::open(path)?;
-        let renames = Metadata::of(export.first())?.map(|metadata| metadata.options.renames);
-        export.match_names(&renames.unwrap_or_default())?;
+    /// `path` is an ONNX file, a folder or a Hub id.
+    pub fn open(path: &Path, progress: bool) -> Result<Self> {
+        Self::new(Exports::find(path, None, progress)?.read_default()?, &[])
+    }
+
+    /// `renames` come on top of those in our metadata.
+    pub fn new(mut export: Export, renames: &[(String, String)]) -> Result<Self> {
+        let stored = Metadata::of(export.first())?.into_iter().flat_map(|metadata| metadata.options.renames);
+        export.match_names(&stored.chain(renames.iter().cloned()).collect())?;
         let config = companions::config_in(&export.folder, CONFIG)?;
         let Some(tokenizer) = companions::tokenizer_in(&export.folder, &config)? else {
             return Err(Error::input(format!("there is no tokenizer in {}", export.folder.display()))

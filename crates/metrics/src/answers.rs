@@ -5,17 +5,26 @@ use std::sync::LazyLock;
 
 use lockstep_error::{Error, Result};
 use regex::{Captures, Regex};
+use serde::{Deserialize, Serialize};
 
 use crate::{Item, Reading};
 
 /// As in transformers' examples.
 const MAX_ANSWER_TOKENS: usize = 30;
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     /// Bytes of the context.
     pub span: Range<usize>,
     /// Whether every window scores its first token above that span.
     pub prefers_none: bool,
+}
+
+impl Answer {
+    pub fn text(&self, context: &str) -> String {
+        // A byte-level token may end inside a character.
+        String::from_utf8_lossy(context.as_bytes().get(self.span.clone()).unwrap_or_default()).into()
+    }
 }
 
 pub fn best(item: &Item, readings: &[Reading]) -> Answer {
@@ -32,7 +41,7 @@ pub fn best(item: &Item, readings: &[Reading]) -> Answer {
                 if let Some(score) = score(window.start + start, window.start + end)
                     && score > best_score
                 {
-                    (best_score, span) = (score, tokens[start].start..tokens[end].end);
+                    (best_score, span) = (score, tokens[start].0..tokens[end].1);
                 }
             }
         }

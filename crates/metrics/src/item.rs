@@ -1,12 +1,10 @@
-//! A sample as the rows that a model is given, and what is kept of the model's outputs for each.
-
-use std::ops::Range;
+//! A sample as the rows that a model is given.
 
 use lockstep_error::Result;
 use lockstep_text::{Encoded, Sample, Text, Tokenizer, Windows};
-use ndarray::{ArrayViewD, Axis};
+use serde::{Deserialize, Serialize};
 
-use crate::{Goal, top};
+use crate::{Goal, labels};
 
 /// In tokens.
 #[derive(Clone, Copy, Debug)]
@@ -16,34 +14,46 @@ pub struct Lengths {
     pub question: usize,
 }
 
+/// Recordings store it, so that they need no tokenizer.
+#[derive(Serialize, Deserialize)]
 pub struct Item {
-    /// One, or one for each window or choice.
+    pub sample: Sample,
+    /// One; or one for each window, choice, or text of a pair of embeddings.
     pub rows: Vec<Encoded>,
-    pub(crate) sample: Sample,
     /// For a question, the piece of its context in each row.
-    pub(crate) windows: Vec<ContextWindow>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<ContextWindow>,
     /// If words have tags, the first token of each word that was not cut off.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) word_starts: Vec<Option<usize>>,
+    /// The tokens that an encoder-decoder should write, if the label gives a text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub target: Vec<u32>,
 }
 
-pub(crate) struct ContextWindow {
+#[derive(Serialize, Deserialize)]
+pub struct ContextWindow {
     /// Where in the row the context starts.
     pub start: usize,
     /// The bytes of the context that each of its tokens stands for.
-    pub spans: Vec<Range<usize>>,
+    pub spans: Vec<(usize, usize)>,
+    /// The number of the word that each is part of. No metric needs them.
+    #[serde(skip)]
+    pub words: Vec<Option<u32>>,
 }
 
 impl Item {
-    pub fn new(goal: Goal, mut sample: Sample, tokenizer: &Tokenizer, lengths: Lengths) -> Result<Self> {
+    pub fn new(goal: Goal, sample: Sample, tokenizer: &Tokenizer, lengths: Lengths) -> Result<Self> {
+        let mut item = Self::without_rows(sample);
+        let Self { sample, rows, windows, .. } = &mut item;
         let (text, longest) = (&sample.text, Some(lengths.longest));
-        let (mut rows, mut windows, mut word_starts) = (Vec::new(), Vec::new(), Vec::new());
         match (goal, &text.second) {
             (Goal::Answer, Some(context)) => {
                 let sizes =
                     Windows { length: lengths.longest, overlap: lengths.window_overlap, question: lengths.question };
                 for window in tokenizer.windows(&text.first, context, sizes)? {
                     rows.push(window.row);
-                    windows.push(ContextWindow { start: window.start, spans: window.spans });
+                    windows.push(ContextWindow { start: window.start, spans: window.spans, words: window.words });
                 }
             }
             (Goal::Choice, _) if !sample.choices.is_empty() => {
@@ -57,45 +67,42 @@ impl Item {
                 }
                 let (row, starts) = tokenizer.encode_words(&sample.words, longest)?;
                 rows.push(row);
-                word_starts = starts;
+                item.word_starts = starts;
+            }
+            (Goal::Embedding, second) => {
+                // With a chat template the prompt is a message of its own, which is left to the user.
+                let prompt = tokenizer.default_prompt().filter(|_| !tokenizer.applies_chat_template());
+                for text in [&text.first].into_iter().chain(second.iter().filter(|second| !second.is_empty())) {
+                    let prompted = Text::single(format!("{}{text}", prompt.unwrap_or_default()));
+                    rows.push(tokenizer.encode(&prompted, longest)?);
+                }
             }
             _ => rows.push(tokenizer.encode(text, longest)?),
         }
-        Ok(Self { rows, sample, windows, word_starts })
+        if let Some(target) = labels::target(&item.sample.label).filter(|_| goal == Goal::TargetTokens) {
+            item.target = tokenizer.encode(&Text::single(target), longest)?.ids;
+        }
+        Ok(item)
+    }
+
+    pub(crate) fn without_rows(sample: Sample) -> Self {
+        Self { sample, rows: Vec::new(), windows: Vec::new(), word_starts: Vec::new(), target: Vec::new() }
     }
 
     pub fn text(&self) -> &Text {
         &self.sample.text
     }
-}
 
-/// What is kept of one row's outputs.
-#[derive(Clone, Debug, Default)]
-pub struct Reading {
-    /// Logits of classes, start logits or an embedding.
-    pub(crate) values: Vec<f32>,
-    pub(crate) end_logits: Vec<f32>,
-    /// The best class for each token.
-    pub(crate) top_classes: Vec<usize>,
-}
+    /// A question's.
+    pub fn context(&self) -> &str {
+        self.sample.text.second.as_deref().unwrap_or_default()
+    }
 
-impl Reading {
-    /// From the outputs that decide the goal, for one row's real tokens.
-    pub fn new(goal: Goal, outputs: &[ArrayViewD<'_, f32>]) -> Self {
-        let mut reading = Self::default();
-        match (goal, outputs) {
-            (Goal::Tags | Goal::Tokens, [logits, ..]) if logits.ndim() == 2 => {
-                reading.top_classes = logits.outer_iter().map(|token| top(token.iter().copied())).collect();
-            }
-            // A cosine does not tell the sum of the tokens from their mean.
-            (Goal::Embedding, [tokens, ..]) if tokens.ndim() == 2 => reading.values.extend(tokens.sum_axis(Axis(0))),
-            (Goal::Answer, [start_logits, end_logits, ..]) => {
-                reading.values.extend(start_logits);
-                reading.end_logits.extend(end_logits);
-            }
-            (_, [values, ..]) => reading.values.extend(values),
-            (_, []) => {}
+    /// The tokens that the logits of a model that generates are for, in order.
+    pub(crate) fn predicted_tokens(&self, goal: Goal) -> &[u32] {
+        match (goal, self.rows.first()) {
+            (Goal::NextTokens, Some(row)) => row.ids.get(1..).unwrap_or_default(),
+            _ => &self.target,
         }
-        reading
     }
 }

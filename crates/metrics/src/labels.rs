@@ -82,7 +82,20 @@ impl Classes<'_> {
                 "the label {label:?} is neither a number below {} nor one of {:?}",
                 self.count, self.names
             ))
-            .with_hint("check --label-column")),
+            .with_hint(self.hint())),
+        }
+    }
+
+    fn hint(self) -> String {
+        let is_numbered = |(id, name): (usize, &String)| *name == format!("LABEL_{id}");
+        if self.names.is_empty() {
+            "label each sample with the number of its right choice, from 0".into()
+        } else if self.names.iter().enumerate().all(is_numbered) {
+            "the model has no names for its classes: label the samples with their numbers, or name them in order with \
+             --set 'id2label=[\"FIRST\", \"SECOND\"]'"
+                .into()
+        } else {
+            "use those names or their numbers in the file, or pick another column with --label-column".into()
         }
     }
 }
@@ -110,6 +123,11 @@ pub fn answers(label: &Value, context: &str) -> Option<Vec<String>> {
         Value::String(one) if is_unlabelled_mark(one) && !context.contains(one) => None,
         one => Some(vec![text(one)]),
     }
+}
+
+/// The text that an encoder-decoder should write.
+pub fn target(label: &Value) -> Option<&str> {
+    label.as_str().filter(|text| !is_unlabelled_mark(text))
 }
 
 fn is_unlabelled_mark(label: &str) -> bool {

@@ -1,12 +1,15 @@
 //! Running totals over a stream of samples. An array of two holds the reference's value, then the export's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use lockstep_error::{Error, Result};
 
+use crate::answers::Answer;
 use crate::labels::{self, Classes};
+use crate::ranking::{self, Candidate};
 use crate::statistics::{cosine, pearson, spearman};
-use crate::{Both, Goal, Item, Reading, Scores, answers, entities, top};
+use crate::{Both, Decision, Goal, Item, Scores, answers, entities};
 
 pub struct Scorer {
     goal: Goal,
@@ -14,15 +17,20 @@ pub struct Scorer {
     agreement: Agreement,
     metrics: Metrics,
     /// Ranks need them all.
-    regressions: Vec<Regression>,
+    scored: Vec<Scored>,
+    /// How many pairs of embeddings have a label that is no number.
+    unscored: usize,
     /// The metrics of questions if a model may give no answer. They count once a question has none, as in SQuAD v2.
     metrics_with_abstaining: Metrics,
     has_impossible_question: bool,
 }
 
-struct Regression {
+/// A sample to which each side gives one number.
+struct Scored {
     predicted: [f64; 2],
     label: Option<f64>,
+    /// For a pair, the hash of its first text.
+    query: Option<u64>,
 }
 
 impl Scorer {
@@ -32,39 +40,53 @@ impl Scorer {
             class_names,
             agreement: Agreement::default(),
             metrics: Metrics::default(),
-            regressions: Vec::new(),
+            scored: Vec::new(),
+            unscored: 0,
             metrics_with_abstaining: Metrics::default(),
             has_impossible_question: false,
         }
     }
 
-    /// `sides` are the reference's and the export's readings of the item's rows.
-    pub fn observe(&mut self, item: &Item, sides: [&[Reading]; 2]) -> Result<()> {
-        let values: [Vec<f32>; 2] = sides.map(|rows| rows.iter().flat_map(|row| &row.values).copied().collect());
-        let top_classes = || sides.map(|rows| rows.iter().flat_map(|row| &row.top_classes).copied().collect());
+    /// `sides` are the reference's and the export's.
+    pub fn observe(&mut self, item: &Item, sides: [&Decision; 2]) -> Result<()> {
+        let top_classes = sides.map(|side| &side.top_classes);
         match self.goal {
-            Goal::Label | Goal::Choice => self.single_label(item, &values)?,
-            Goal::Labels => self.multi_label(item, &values)?,
-            Goal::Score => self.regression(item, &values)?,
+            Goal::Label | Goal::Choice => self.single_label(item, sides)?,
+            Goal::Labels => self.multi_label(item, sides)?,
+            Goal::Score => self.regression(item, sides)?,
             Goal::Tags => {
-                let predicted = top_classes();
-                self.agreement.add_each("tags", &predicted);
-                self.entities(item, &predicted)?;
+                self.agreement.add_each("tags", top_classes);
+                self.entities(item, top_classes)?;
             }
-            Goal::Tokens => self.agreement.add_each("top_token", &top_classes()),
+            Goal::Tokens | Goal::NextTokens | Goal::TargetTokens => {
+                self.agreement.add_each("top_token", top_classes);
+                self.likelihood(item, sides);
+            }
             Goal::Answer => self.answer(item, sides)?,
-            Goal::Embedding => self.agreement.add("cosine", cosine(&values[0], &values[1])),
+            Goal::Embedding | Goal::Values => self.embeddings(item, sides),
         }
         Ok(())
     }
 
+    /// Takes in the divergence at one token. It needs both sides' whole distributions, which no decision keeps.
+    pub fn observe_divergence(&mut self, divergence: f64) {
+        self.agreement.add("kl_divergence", divergence);
+    }
+
     pub fn finish(mut self) -> Scores {
         self.add_correlations();
+        self.add_rankings();
         let metrics = if self.has_impossible_question { self.metrics_with_abstaining } else { self.metrics };
-        let both = |[reference, onnx]: [Ratio; 2]| Both { reference: reference.value(), onnx: onnx.value() };
+        let both = |name: &str, sides: [Ratio; 2]| {
+            let means = sides.map(Ratio::value);
+            let [reference, onnx] =
+                if name == "perplexity" { means.map(|loss| loss.exp().min(f64::MAX)) } else { means };
+            Both { reference, onnx }
+        };
         Scores {
             agreement: self.agreement.0.into_iter().map(|(name, ratio)| (name.into(), ratio.value())).collect(),
-            metrics: metrics.0.into_iter().map(|(name, sides)| (name.into(), both(sides))).collect(),
+            metrics: metrics.0.into_iter().map(|(name, sides)| (name.into(), both(name, sides))).collect(),
+            unscored: self.unscored,
         }
     }
 
@@ -72,57 +94,103 @@ impl Scorer {
         Classes { names: &self.class_names, count }
     }
 
-    fn single_label(&mut self, item: &Item, logits: &[Vec<f32>; 2]) -> Result<()> {
-        let predicted = logits.each_ref().map(|logits| top(logits.iter().copied()));
+    fn single_label(&mut self, item: &Item, sides: [&Decision; 2]) -> Result<()> {
+        let predicted = sides.map(Decision::top_class);
         self.agreement.add("top_label", predicted[0] == predicted[1]);
-        if let Some(gold) = self.classes(logits[0].len()).single(&item.sample.label)? {
+        if let Some(gold) = self.classes(sides[0].values.len()).single(&item.sample.label)? {
             self.metrics.add("accuracy", predicted.map(|class| Ratio::of_one(class == gold)));
         }
         Ok(())
     }
 
-    fn multi_label(&mut self, item: &Item, logits: &[Vec<f32>; 2]) -> Result<()> {
-        let predicted: [BTreeSet<usize>; 2] =
-            logits.each_ref().map(|logits| (0..logits.len()).filter(|&id| logits[id] > 0.0).collect());
+    fn multi_label(&mut self, item: &Item, sides: [&Decision; 2]) -> Result<()> {
+        let predicted: [BTreeSet<usize>; 2] = sides.map(|side| side.classes().collect());
         self.agreement.add("labels", predicted[0] == predicted[1]);
-        if let Some(gold) = self.classes(logits[0].len()).several(&item.sample.label)? {
+        if let Some(gold) = self.classes(sides[0].values.len()).several(&item.sample.label)? {
             self.metrics.add("multi_label_f1", predicted.map(|predicted| Ratio::f1(&predicted, &gold)));
         }
         Ok(())
     }
 
-    fn regression(&mut self, item: &Item, outputs: &[Vec<f32>; 2]) -> Result<()> {
-        let [Some(&reference), Some(&onnx)] = outputs.each_ref().map(|output| output.first()) else {
+    fn regression(&mut self, item: &Item, sides: [&Decision; 2]) -> Result<()> {
+        let [Some(&reference), Some(&onnx)] = sides.map(|side| side.values.first()) else {
             return Err(Error::input("the model gave no score"));
         };
-        let label = labels::score(&item.sample.label)?;
-        self.regressions.push(Regression { predicted: [reference.into(), onnx.into()], label });
+        self.add_scored(item, [reference.into(), onnx.into()], labels::score(&item.sample.label)?);
         Ok(())
     }
 
+    fn embeddings(&mut self, item: &Item, sides: [&Decision; 2]) {
+        for (reference, onnx) in sides[0].embeddings(item).zip(sides[1].embeddings(item)) {
+            self.agreement.add("cosine", cosine(reference, onnx));
+        }
+        let [Some(reference), Some(onnx)] = sides.map(|side| side.similarity(item)) else { return };
+        match labels::score(&item.sample.label) {
+            Ok(None) => {}
+            Ok(label) => self.add_scored(item, [reference, onnx], label),
+            // Any file of pairs serves to check embeddings, whatever its labels are for.
+            Err(_) => self.unscored += 1,
+        }
+    }
+
+    fn likelihood(&mut self, item: &Item, sides: [&Decision; 2]) {
+        if let [Some(reference), Some(onnx)] = sides.map(|side| side.loss) {
+            let denominator = item.predicted_tokens(self.goal).len() as f64;
+            self.metrics.add("perplexity", [reference, onnx].map(|numerator| Ratio { numerator, denominator }));
+        }
+    }
+
+    fn add_scored(&mut self, item: &Item, predicted: [f64; 2], label: Option<f64>) {
+        let text = item.text();
+        let query = text.second.as_ref().map(|_| BuildHasherDefault::<DefaultHasher>::new().hash_one(&text.first));
+        self.scored.push(Scored { predicted, label, query });
+    }
+
     fn add_correlations(&mut self) {
-        let [reference, onnx]: [Vec<f64>; 2] =
-            [0, 1].map(|side| self.regressions.iter().map(|sample| sample.predicted[side]).collect());
-        if let Some(correlation) = spearman(&reference, &onnx) {
-            self.agreement.add("rank_correlation", correlation);
+        let predicted = |scored: &[Scored]| -> [Vec<f64>; 2] {
+            [0, 1].map(|side| scored.iter().map(|sample| sample.predicted[side]).collect())
+        };
+        let [reference, onnx] = predicted(&self.scored);
+        if self.goal == Goal::Score && spearman(&reference, &reference).is_some() {
+            self.agreement.add("rank_correlation", spearman(&reference, &onnx).unwrap_or(0.0));
         }
 
-        self.regressions.retain(|sample| sample.label.is_some());
-        let gold: Vec<f64> = self.regressions.iter().filter_map(|sample| sample.label).collect();
-        let predicted: [Vec<f64>; 2] =
-            [0, 1].map(|side| self.regressions.iter().map(|sample| sample.predicted[side]).collect());
+        self.scored.retain(|sample| sample.label.is_some());
+        let gold: Vec<f64> = self.scored.iter().filter_map(|sample| sample.label).collect();
+        let predicted = predicted(&self.scored);
         let pearsons = predicted.each_ref().map(|side| pearson(side, &gold));
         let spearmans = predicted.each_ref().map(|side| spearman(side, &gold));
         for (name, correlations) in [("pearson", pearsons), ("spearman", spearmans)] {
-            // An export that gives every sample the same score has no correlation, and must not escape the gate by that.
-            if let [Some(reference), onnx] = correlations {
+            // An export that gives every sample the same score has no correlation, and must not escape a gate by that.
+            if let [Some(reference), onnx] = correlations
+                && self.goal.metrics().contains(&name)
+            {
                 self.metrics.add(name, [reference, onnx.unwrap_or(0.0)].map(Ratio::of_one));
             }
         }
     }
 
+    /// Only for a file of queries: one where most pairs share their first text with another, and no label is negative.
+    fn add_rankings(&mut self) {
+        self.scored.sort_by_key(|sample| sample.query);
+        let groups = self.scored.chunk_by(|a, b| a.query.is_some() && a.query == b.query);
+        let queries: Vec<_> = groups.filter(|candidates| candidates.len() > 1).collect();
+        let ranked: usize = queries.iter().map(|candidates| candidates.len()).sum();
+        if 2 * ranked <= self.scored.len() || self.scored.iter().any(|sample| sample.label < Some(0.0)) {
+            return;
+        }
+        for query in queries {
+            let sides: [Vec<Candidate>; 2] = [0, 1].map(|side| {
+                let candidate = |each: &Scored| Some(Candidate { score: each.predicted[side], relevance: each.label? });
+                query.iter().filter_map(candidate).collect()
+            });
+            self.metrics.add("ndcg@10", sides.each_ref().map(|side| Ratio::of_one(ranking::ndcg(side))));
+            self.metrics.add("mrr@10", sides.each_ref().map(|side| Ratio::of_one(ranking::reciprocal_rank(side))));
+        }
+    }
+
     /// `top_classes` are by token.
-    fn entities(&mut self, item: &Item, top_classes: &[Vec<usize>; 2]) -> Result<()> {
+    fn entities(&mut self, item: &Item, top_classes: [&Vec<usize>; 2]) -> Result<()> {
         let tags = self.classes(self.class_names.len()).tags(&item.sample.label, item.word_starts.len())?;
         let name = |class: Option<usize>| match class.and_then(|id| self.class_names.get(id)) {
             Some(name) => Ok(name.as_str()),
@@ -144,21 +212,20 @@ impl Scorer {
         Ok(())
     }
 
-    fn answer(&mut self, item: &Item, sides: [&[Reading]; 2]) -> Result<()> {
-        let [reference, onnx] = sides.map(|rows| answers::best(item, rows));
+    fn answer(&mut self, item: &Item, sides: [&Decision; 2]) -> Result<()> {
+        let [Some(reference), Some(onnx)] = sides.map(|side| side.answer.as_ref()) else {
+            return Err(Error::input("the model gave no answer"));
+        };
         self.agreement.add("answer_span", reference.span == onnx.span);
-        let context = item.sample.text.second.as_deref().unwrap_or_default();
-        let Some(gold) = labels::answers(&item.sample.label, context) else { return Ok(()) };
+        let Some(gold) = labels::answers(&item.sample.label, item.context()) else { return Ok(()) };
         self.has_impossible_question |= gold.is_empty();
 
         for (metrics, may_abstain) in [(&mut self.metrics, false), (&mut self.metrics_with_abstaining, true)] {
-            let score = |answer: &answers::Answer| {
-                let span = if may_abstain && answer.prefers_none { 0..0 } else { answer.span.clone() };
-                // A byte-level token may end inside a character.
-                let bytes: Vec<u8> = context.bytes().take(span.end).skip(span.start).collect();
-                answers::score(&String::from_utf8_lossy(&bytes), &gold)
+            let score = |answer: &Answer| {
+                let abstains = may_abstain && answer.prefers_none;
+                answers::score(&if abstains { String::new() } else { answer.text(item.context()) }, &gold)
             };
-            let scores = [score(&reference)?, score(&onnx)?];
+            let scores = [score(reference)?, score(onnx)?];
             metrics.add("exact_match", scores.map(|score| Ratio::of_one(score.exact_match)));
             metrics.add("f1", scores.map(|score| Ratio::of_one(score.f1)));
         }
@@ -204,7 +271,7 @@ impl Agreement {
         self.0.entry(name).or_default().add(Ratio::of_one(how_much));
     }
 
-    fn add_each(&mut self, name: &'static str, [reference, onnx]: &[Vec<usize>; 2]) {
+    fn add_each(&mut self, name: &'static str, [reference, onnx]: [&Vec<usize>; 2]) {
         for (reference, onnx) in reference.iter().zip(onnx) {
             self.add(name, reference == onnx);
         }

@@ -1,5 +1,7 @@
 //! Small statistics.
 
+use ndarray::{ArrayView1, ArrayViewD, aview1};
+
 /// The place of the greatest value; of equal ones, the first.
 pub fn top(values: impl IntoIterator<Item = f32>) -> usize {
     let (mut best_index, mut best) = (0, f32::NEG_INFINITY);
@@ -9,6 +11,34 @@ pub fn top(values: impl IntoIterator<Item = f32>) -> usize {
         }
     }
     best_index
+}
+
+pub fn sigmoid(logit: f32) -> f64 {
+    1.0 / (1.0 + f64::from(-logit).exp())
+}
+
+pub fn softmax(logits: &[f32]) -> Vec<f64> {
+    let total = log_sum_exp(aview1(logits));
+    logits.iter().map(|&logit| (f64::from(logit) - total).exp()).collect()
+}
+
+pub fn log_sum_exp(logits: ArrayView1<'_, f32>) -> f64 {
+    let greatest = f64::from(logits.fold(f32::MIN, |greatest, &logit| greatest.max(logit)));
+    greatest + logits.fold(0.0, |sum, &logit| sum + (f64::from(logit) - greatest).exp()).ln()
+}
+
+/// For each token, the divergence of the export's distribution from the reference's, in nats.
+pub fn kl_divergence(reference: &ArrayViewD<'_, f32>, export: &ArrayViewD<'_, f32>) -> Vec<f64> {
+    let of_token = |(reference, export): (ArrayView1<'_, f32>, ArrayView1<'_, f32>)| {
+        let (reference_total, export_total) = (log_sum_exp(reference), log_sum_exp(export));
+        let term = |(&reference, &export): (&f32, &f32)| {
+            let log_probability = f64::from(reference) - reference_total;
+            log_probability.exp() * (log_probability - (f64::from(export) - export_total))
+        };
+        let possible = reference.iter().zip(&export).filter(|(reference, _)| reference.is_finite());
+        possible.map(term).sum::<f64>().clamp(0.0, f32::MAX.into())
+    };
+    reference.rows().into_iter().zip(export.rows()).map(of_token).collect()
 }
 
 /// A vector of zeros is like itself, and unlike any other.
@@ -60,6 +90,13 @@ mod tests {
         let found = spearman(&[1.0, 2.0, 2.0, 5.0], &[1.0, 3.0, 2.0, 4.0]).unwrap();
         assert!((found - 0.9_f64.sqrt()).abs() < 1e-12, "{found}");
         assert_eq!(pearson(&[1.0, 1.0], &[1.0, 2.0]), None);
+    }
+
+    #[test]
+    fn divergence_runs_from_the_reference_and_ignores_what_that_rules_out() {
+        let logits = |probabilities: [f32; 3]| ndarray::arr2(&[probabilities.map(f32::ln)]).into_dyn();
+        let found = kl_divergence(&logits([0.5, 0.5, 0.0]).view(), &logits([0.25, 0.25, 0.5]).view());
+        assert!((found[0] - 2.0_f64.ln()).abs() < 1e-7, "{found:?}");
     }
 
     proptest! {

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use lockstep_error::{Error, Result};
 use lockstep_interface::{
     Abilities, Arithmetic, Array, Arrays, Backend, ModuleOutput, Port, Reference, Rerun, Stage, Table, TraceNames,
+    WeightSummary,
 };
 use lockstep_session::{Export, ExportTable, Loaded, Part, Runtime};
 
@@ -92,6 +93,18 @@ impl Reference for OtherExport {
             }
         }
         Ok(tables)
+    }
+
+    fn weights(&self) -> Result<Vec<WeightSummary>> {
+        // A vector without a module's path for a name is a constant of the graph, and no weight.
+        let is_trained = |weight: &WeightSummary| weight.shape.len() > 1 || weight.name.contains('.');
+        let mut summaries = Vec::new();
+        for part in &self.export.parts {
+            // Against an export in fp32, the rounding to fp16 would look like other weights.
+            let weights = part.weights()?.into_iter().filter(|weight| !weight.is_fp16).map(|weight| weight.summary);
+            summaries.extend(weights.filter(|weight| weight.count > 1 && is_trained(weight)));
+        }
+        Ok(summaries)
     }
 
     fn describe(&self) -> String {

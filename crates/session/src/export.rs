@@ -30,16 +30,9 @@ impl Export {
     /// The export at `path`: an ONNX file, or the one of a folder that consumers load by default.
     pub fn open(path: &Path) -> Result<Self> {
         let exports = Self::list(path)?;
-        let is_default = |files: &&Vec<PathBuf>| layout::is_default(&file_names(files));
-        match (exports.iter().find(is_default), &exports[..]) {
-            (Some(files), _) | (None, [files]) => Self::read(path, files),
-            (None, _) => {
-                let names = file_names(&exports.concat()).join(", ");
-                Err(Error::input(format!("it is not clear which of {names} to run"))
-                    .within(path.display())
-                    .with_hint("pass the path of one"))
-            }
-        }
+        let files = layout::default_export(&exports)
+            .map_err(|error| error.within(path.display()).with_hint("pass the path of one"))?;
+        Self::read(path, files)
     }
 
     /// The files of each export at `path`, which is an ONNX file, or a folder that has some, directly or in `onnx/`.
@@ -227,8 +220,4 @@ pub fn describes_model(folder: &Path) -> bool {
         .iter()
         .chain(&SENTENCEPIECE)
         .any(|name| folder.join(name).is_file())
-}
-
-fn file_names(files: &[PathBuf]) -> Vec<String> {
-    files.iter().filter_map(|file| file.file_name()).map(|name| name.to_string_lossy().into()).collect()
 }

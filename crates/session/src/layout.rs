@@ -2,8 +2,11 @@
 
 use std::path::Path;
 
+use lockstep_error::{Error, Result};
 use lockstep_files::names_in;
 use lockstep_interface::names::MODEL_FILE;
+
+use crate::SUBFOLDER;
 
 /// How the names of an encoder-decoder's files start. A suffix such as `_quantized.onnx` follows.
 const ENCODER: &str = "encoder_model";
@@ -14,9 +17,12 @@ const NO_SUFFIX: &str = ".onnx";
 
 /// The names of the ONNX files directly inside.
 pub fn onnx_files(folder: &Path) -> Vec<String> {
-    let is_onnx = |name: &String| name.to_lowercase().ends_with(NO_SUFFIX) && !folder.join(name).is_dir();
+    names_in(folder).into_iter().filter(|name| is_onnx(name) && !folder.join(name).is_dir()).collect()
+}
+
+fn is_onnx(name: &str) -> bool {
     // macOS leaves a `._` file of attributes beside each file that it copies to another system.
-    names_in(folder).into_iter().filter(|name| !name.starts_with("._")).filter(is_onnx).collect()
+    name.to_lowercase().ends_with(NO_SUFFIX) && !name.starts_with("._")
 }
 
 /// Groups a folder's ONNX files into exports, so that each file is in at least one. An export is one file, or an encoder
@@ -50,8 +56,34 @@ pub fn group(files: &[String]) -> Vec<Vec<String>> {
     exports
 }
 
+/// The same among any files' paths from a folder: first those directly in it, then those in its subfolder for ONNX files.
+pub fn exports_among(paths: &[String]) -> Vec<Vec<String>> {
+    let mut exports = Vec::new();
+    for folder in [String::new(), format!("{SUBFOLDER}/")] {
+        let names = paths.iter().filter_map(|path| path.strip_prefix(&folder)).filter(|name| !name.contains('/'));
+        let files: Vec<_> = names.filter(|name| is_onnx(name)).map(String::from).collect();
+        let paths = |names: Vec<String>| names.iter().map(|name| format!("{folder}{name}")).collect();
+        exports.extend(group(&files).into_iter().map(paths));
+    }
+    exports
+}
+
+/// The only one of `exports`, or else the one that consumers load by default.
+pub fn default_export<P: AsRef<Path>>(exports: &[Vec<P>]) -> Result<&[P]> {
+    let names = |files: &[P]| -> Vec<String> {
+        files.iter().filter_map(|file| file.as_ref().file_name()).map(|name| name.to_string_lossy().into()).collect()
+    };
+    match (exports.iter().find(|files| is_default(&names(files))), exports) {
+        (Some(files), _) | (None, [files]) => Ok(files),
+        (None, _) => {
+            let all: Vec<_> = exports.iter().flat_map(|files| names(files)).collect();
+            Err(Error::input(format!("it is not clear which of {} to run", all.join(", "))))
+        }
+    }
+}
+
 /// Whether consumers load this export unless they are told otherwise.
-pub fn is_default(export: &[String]) -> bool {
+fn is_default(export: &[String]) -> bool {
     match export {
         [only] => only == MODEL_FILE || split(only) == Some((MERGED_DECODER, NO_SUFFIX)),
         several => several.iter().all(|file| split(file).is_some_and(|(_, suffix)| suffix == NO_SUFFIX)),

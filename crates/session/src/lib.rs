@@ -13,13 +13,16 @@ mod provider;
 mod runtime;
 mod signature;
 mod tables;
+mod tensor_data;
 mod values;
+mod weights;
 
 pub use binding::Binding;
 pub use export::{Export, Loaded, SUBFOLDER, describes_model};
 pub use generate::{Generation, Sampling};
-pub use layout::onnx_files;
+pub use layout::{default_export, exports_among, onnx_files};
 pub use part::Part;
 pub use provider::{Placement, Provider};
 pub use runtime::{Level, Runtime};
 pub use tables::ExportTable;
+pub use weights::ExportWeight;

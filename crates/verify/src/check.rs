@@ -8,6 +8,7 @@ use lockstep_interface::{Arithmetic, Array, Arrays, Backend, Port, Reference};
 
 use crate::cases::{Step, run_all};
 use crate::findings::{Findings, Outcome};
+use crate::gates::Gates;
 use crate::judge::Rule;
 use crate::measure::{self, Comparison, FiniteRange, Measurement};
 use crate::rejections::reject_nan;
@@ -29,12 +30,13 @@ pub struct LiveCheck<'a> {
 pub struct Prepared<'a> {
     check: LiveCheck<'a>,
     expected: Vec<Vec<Step>>,
+    gates: Gates<'a>,
 }
 
 impl<'a> Prepared<'a> {
     /// Fills in `report`. `loaded` is the subject's sessions, or why there are none.
     pub fn check(self, subject: Subject<'a>, loaded: Result<&mut dyn Backend>, report: &'a mut Report) -> Result<()> {
-        let Self { mut check, expected } = self;
+        let Self { mut check, expected, gates } = self;
         let mut findings = Findings::new(check.plan.interface, check.plan.settings, subject, report)?;
         findings.report.reference = check.reference.describe();
         findings.report.rerun = check.reference.abilities().rerun.unwrap_or_default();
@@ -57,6 +59,7 @@ impl<'a> Prepared<'a> {
             samples::check(&mut check, export, file, &mut findings)?;
         }
         let failure = findings.conclude();
+        gates.apply(subject.precisions.whole, findings.report)?;
         diagnose::explain(&mut check, export, failure, &mut findings)
     }
 }
@@ -68,8 +71,9 @@ impl<'a> LiveCheck<'a> {
 
     /// Computes the reference's side, which needs no export yet.
     pub fn prepare(mut self) -> Result<Prepared<'a>> {
+        let gates = Gates::new(self.plan.interface, self.plan.settings, self.plan.settings.samples.is_some(), false)?;
         if self.reference.abilities().may_reject {
-            return self.run_accepted_cases().map(|expected| Prepared { check: self, expected });
+            return self.run_accepted_cases().map(|expected| Prepared { check: self, expected, gates });
         }
         let mut cases = std::mem::take(&mut self.plan.cases);
         let expected = self.run_reference(&mut cases, Arithmetic::FastAtRealTokens)?;
@@ -77,7 +81,7 @@ impl<'a> LiveCheck<'a> {
         self.plan.cases = cases;
         // It is needed again only for samples or after a failure, and the export needs the memory.
         self.reference.release();
-        Ok(Prepared { check: self, expected })
+        Ok(Prepared { check: self, expected, gates })
     }
 
     /// Each case's steps. Outside this, the reference is left in plain f32.

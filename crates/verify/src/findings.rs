@@ -4,9 +4,10 @@ use lockstep_error::{Error, Result};
 use lockstep_interface::{Backend, Interface, Meaning, Port, Stage};
 
 use crate::cases::{Step, next_tokens};
-use crate::judge::{self, Baseline, Budget, ROUNDING_FACTOR, Rule, Verdict};
+use crate::gates::GREEDY_CONTINUATION;
+use crate::judge::{self, Baseline, Judgement, ROUNDING_FACTOR, Rule, Verdict};
 use crate::measure::{Differences, Measurement};
-use crate::report::{self, CaseReport, OutputReport, Report, WorstElement};
+use crate::report::{self, CaseReport, Figure, OutputReport, Report, WorstElement};
 use crate::{Case, CaseKind, Settings, Subject};
 
 /// What became of one output of one call.
@@ -47,6 +48,8 @@ struct Totals<'a> {
     differences: Differences,
     worst: Option<WorstElement>,
     has_failed: bool,
+    /// The figure that decides its verdict, with the name of its case.
+    deciding: Option<(Figure, String)>,
     rounding: Option<report::Rounding>,
     lowest_cosine: f64,
     furthest_norm_ratio: f64,
@@ -65,16 +68,11 @@ impl<'a> Findings<'a> {
         }
         report.start(interface.task, subject.runtime, subject.precisions.whole);
         report.skipped.clone_from(&settings.skip);
-        if let Some(budget) = Budget::of(subject.precisions.whole) {
-            report.notes.push(format!(
-                "{} cannot meet fp32 tolerances, so unless you give some, each output needs a cosine of {} ({} for a \
-                 layer's) and a norm within {}% in every case, and {}% of clear decisions must agree",
-                subject.precisions.whole,
-                budget.cosine,
-                budget.layer_cosine,
-                100.0 * budget.norm,
-                100.0 * budget.agreement,
-            ));
+        let precision = subject.precisions.whole;
+        report.rule = Rule::of(settings.tolerance, precision).in_words(precision);
+        if !settings.output_tolerances.is_empty() {
+            let outputs = report::list(&settings.output_tolerances.keys().collect::<Vec<_>>(), "and");
+            report.rule += &format!("; you gave tolerances of their own for {}", report::printable(&outputs));
         }
         let mut findings = Self { interface, settings, subject, report, totals: Vec::new(), smallest_failure: None };
         if settings.serves_padding() {
@@ -129,13 +127,14 @@ impl<'a> Findings<'a> {
         for outcome in outcomes {
             if let Ok(found) = &outcome.measured {
                 let rounding = found.rounding().map_or(0.0, |rounding| rounding.reference);
-                self.totals_mut(outcome).baseline = Baseline { size: found.moments().reference_size(), rounding };
+                let baseline = &mut self.totals_mut(outcome).baseline;
+                (baseline.size, baseline.rounding) = (found.moments().reference_size(), rounding);
             }
         }
     }
 
-    pub fn verdict(&self, outcome: &Outcome<'_>) -> Verdict {
-        let Ok(found) = &outcome.measured else { return Verdict::Fails };
+    fn judgement(&self, outcome: &Outcome<'_>) -> Judgement {
+        let Ok(found) = &outcome.measured else { return Judgement { verdict: Verdict::Fails, figure: None } };
         judge::judge(outcome.port, &self.rule(outcome.stage, outcome.port), found, self.baseline(outcome))
     }
 
@@ -148,21 +147,26 @@ impl<'a> Findings<'a> {
     }
 
     pub fn all_pass(&self, outcomes: &[Outcome<'_>]) -> bool {
-        outcomes.iter().all(|outcome| self.verdict(outcome) != Verdict::Fails)
+        outcomes.iter().all(|outcome| self.judgement(outcome).verdict != Verdict::Fails)
     }
 
     /// Enters the outcomes of the case that [`Self::run_export`] ran last.
     pub fn add(&mut self, case: &Case, outcomes: Vec<Outcome<'a>>) {
         for outcome in outcomes {
-            let verdict = self.verdict(&outcome);
+            let judgement = self.judgement(&outcome);
             if let Ok(found) = &outcome.measured {
                 let is_lossy = matches!(self.rule(outcome.stage, outcome.port), Rule::Lossy(_));
-                self.totals_mut(&outcome).add(&case.name, found, verdict, is_lossy);
+                let totals = self.totals_mut(&outcome);
+                totals.add(&case.name, found, judgement, is_lossy);
+                if case.kind != CaseKind::Text {
+                    let sizes = found.rows.iter().map(|row| row.moments.reference_size());
+                    totals.baseline.range = sizes.fold(totals.baseline.range, f64::max);
+                }
                 if let Some(line) = self.report.cases.last_mut() {
                     line.max_abs = line.max_abs.max(found.differences.max_abs.into());
                 }
             }
-            if verdict == Verdict::Fails {
+            if judgement.verdict == Verdict::Fails {
                 let failure =
                     Failure { case: case.clone(), step: outcome.step, output: Some(outcome.port.name.clone()) };
                 self.fail(failure, outcome.measured.err().map(|problem| format!("{problem} with {}", case.name)));
@@ -179,7 +183,7 @@ impl<'a> Findings<'a> {
         let (actual, expected) = (tops(actual), tops(expected));
         if !actual.is_empty() {
             let same = actual.iter().zip(&expected).filter(|(actual, expected)| actual == expected).count();
-            self.report.agreement.insert("greedy_continuation".into(), same as f64 / expected.len() as f64);
+            self.report.agreement.insert(GREEDY_CONTINUATION.into(), same as f64 / expected.len() as f64);
         }
     }
 
@@ -205,7 +209,7 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Settles the verdict. Returns the smallest call that fails.
+    /// Settles the verdict as far as the cases decide it. Returns the smallest call that fails.
     pub fn conclude(&mut self) -> Option<Failure> {
         self.report.outputs = self.totals.iter().map(|totals| self.output_report(totals)).collect();
         self.report.looser_rules = self.looser_rules();
@@ -214,10 +218,10 @@ impl<'a> Findings<'a> {
             report.problem("no output could be compared".into());
         }
         if report.outputs.iter().any(OutputReport::passed_as_rounding) {
-            let (rerun, first) = report.rerun_in_words();
             report.notes.push(format!(
-                "some differences are beyond the default tolerances and pass as rounding: the export is at most \
-                 {ROUNDING_FACTOR} times as far from {rerun} as {first} is"
+                "some differences pass as rounding: they are within {ROUNDING_FACTOR} times the reference's own \
+                 rounding error, as found by {}",
+                report.rerun_in_words()
             ));
         }
         report.passed = report.problems.is_empty() && report.outputs.iter().all(|output| output.passed);
@@ -251,6 +255,9 @@ impl<'a> Findings<'a> {
             },
             group: port.meaning.layer_group(),
             passed: !totals.has_failed && differences.compared > 0,
+            decided_by: totals.deciding.as_ref().map(|(figure, _)| *figure),
+            decided_in: totals.deciding.as_ref().map(|(_, case)| case.clone()),
+            size: totals.baseline.size,
             compared: differences.compared,
             beyond_tolerance: differences.beyond,
             max_abs: differences.max_abs.into(),
@@ -277,6 +284,7 @@ impl<'a> Totals<'a> {
             differences: Differences::default(),
             worst: None,
             has_failed: false,
+            deciding: None,
             rounding: None,
             lowest_cosine: 1.0,
             furthest_norm_ratio: 1.0,
@@ -292,8 +300,13 @@ impl<'a> Totals<'a> {
         self.port.name == outcome.port.name && self.is_encoders() == (outcome.stage == Stage::Encoder)
     }
 
-    fn add(&mut self, case: &str, found: &Measurement, verdict: Verdict, is_lossy: bool) {
-        self.has_failed |= verdict == Verdict::Fails;
+    fn add(&mut self, case: &str, found: &Measurement, judgement: Judgement, is_lossy: bool) {
+        let fails = judgement.verdict == Verdict::Fails;
+        let old = self.deciding.as_ref().map(|(figure, _)| (self.has_failed, figure.load()));
+        if let Some(figure) = judgement.figure.filter(|figure| Some((fails, figure.load())) > old) {
+            self.deciding = Some((figure, case.into()));
+        }
+        self.has_failed |= fails;
         if let Some(worst) = found.differences.worst.filter(|_| found.differences.is_worse_than(&self.differences)) {
             let (case, index) = (case.into(), found.worst_index.clone());
             self.worst = Some(WorstElement { case, index, onnx: worst.export, reference: worst.reference });

@@ -1,12 +1,13 @@
 //! The whole rule by which an export passes. `docs/verdict.md` says the same in words.
 //!
 //! Each output of each call is judged on its own measurement, and one failure fails the export. So a further case, text
-//! or sample can only add failures. The one thing that a measurement borrows is its [`Baseline`], and that comes from a
-//! case that every check has.
+//! or sample can only add failures. The one thing that a measurement borrows is its [`Baseline`], and that comes from the
+//! built-in cases.
 
 use lockstep_interface::{Meaning, Port, Precision};
 
 use crate::measure::{Measurement, Moments, Rounding, RowMeasurement};
+use crate::report::{Criterion, Figure, number, with_digits};
 use crate::{Settings, Tolerance};
 
 /// A right export is within this many times the reference's own f32 rounding error of the f64 result.
@@ -15,6 +16,8 @@ pub const ROUNDING_FACTOR: f64 = 8.0;
 pub const ROUNDING_CEILING: f64 = 0.01;
 /// With fewer elements, such as a few classes' logits near a tie, a cosine says little.
 const FEW_ELEMENTS: u64 = 128;
+/// In fp32, the relative error up to which a module's outputs are the same but for rounding.
+const SAME_MODULE: f64 = 2e-5;
 /// One row may be this many times as far off as a whole call.
 const ROW_FACTOR: f64 = 2.0;
 
@@ -38,13 +41,16 @@ pub struct Budget {
     pub agreement: f64,
 }
 
-/// What the reference gave for an output in the first case, a short text.
+/// What the reference gave for an output in the first case, a short text, and in the other built-in ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Baseline {
     /// The root mean square of its values. It tells how large they usually are, which a row near a tie does not.
     pub size: f64,
     /// The largest distance of f32 from f64. A row of a few numbers may round well by luck, so none gets less.
     pub rounding: f64,
+    /// The root mean square of its largest row in any of them. A trained classifier swings across that whole range near
+    /// its boundary, which some of many samples are sure to be near.
+    pub range: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +59,13 @@ pub enum Verdict {
     /// Elements are beyond the tolerance, but no further from f64 than rounding takes them.
     PassesAsRounding,
     Fails,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// What decided it. Nothing if there was nothing to compare.
+    pub figure: Option<Figure>,
 }
 
 impl Rule {
@@ -67,6 +80,24 @@ impl Rule {
     pub fn for_port(port: &Port, settings: &Settings, precision: Precision) -> Self {
         Self::of(settings.tolerance_of(port), precision)
     }
+
+    pub fn in_words(&self, precision: Precision) -> String {
+        let percent = |share: f64| with_digits(100.0 * share, 3);
+        match self {
+            Self::Lossy(Budget { cosine, layer_cosine, norm, agreement }) => format!(
+                "the {precision} rule asks of each output, in every case, a cosine of at least {cosine} ({layer_cosine} \
+                 for a cache or a layer), a norm within {}%, and that {}% of clear decisions agree",
+                percent(*norm),
+                percent(*agreement)
+            ),
+            Self::Elementwise(tolerance) => format!(
+                "each element is within {} + {} × |reference|{}",
+                number(tolerance.absolute()),
+                number(tolerance.relative()),
+                if tolerance.is_given() { "" } else { ", or no further off than rounding explains" }
+            ),
+        }
+    }
 }
 
 impl Budget {
@@ -79,73 +110,109 @@ impl Budget {
     }
 }
 
-pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) -> Verdict {
+pub fn judge(port: &Port, rule: &Rule, found: &Measurement, baseline: Baseline) -> Judgement {
     match rule {
-        Rule::Elementwise(tolerance)
-            if !tolerance.is_given() && found.differences.beyond == 0 && is_too_small_for_atol(found, baseline) =>
-        {
-            Verdict::Fails
+        Rule::Elementwise(tolerance) => judge_elements(*tolerance, found, baseline),
+        Rule::Lossy(budget) => {
+            let figure = deciding(lossy_figures(port, budget, found, baseline));
+            let verdict = if figure.is_none_or(|figure| figure.holds()) { Verdict::Passes } else { Verdict::Fails };
+            Judgement { verdict, figure }
         }
-        Rule::Elementwise(_) if found.differences.beyond == 0 => Verdict::Passes,
-        Rule::Elementwise(tolerance) if !tolerance.is_given() && first_unexplained_row(found, baseline).is_none() => {
-            Verdict::PassesAsRounding
-        }
-        Rule::Lossy(budget) if is_within_budget(port, budget, found, baseline) => Verdict::Passes,
-        _ => Verdict::Fails,
     }
+}
+
+fn judge_elements(tolerance: Tolerance, found: &Measurement, baseline: Baseline) -> Judgement {
+    let difference = found.differences.worst.map(|worst| {
+        let limit = tolerance.absolute() + tolerance.relative() * f64::from(worst.reference.abs());
+        Figure::new(Criterion::Difference, (worst.export - worst.reference).abs().into(), limit)
+    });
+    let (is_default, is_within) = (!tolerance.is_given(), found.differences.beyond == 0);
+    let (verdict, figure) = match error_of_small_values(found, baseline) {
+        Some(error) if is_default && is_within && !error.holds() => (Verdict::Fails, Some(error)),
+        _ if is_within => (Verdict::Passes, difference),
+        _ if is_default && first_unexplained_row(found, baseline).is_none() => {
+            let rows = found.rows.iter().filter(|row| row.beyond > 0);
+            (Verdict::PassesAsRounding, deciding(rows.filter_map(|row| rounding(row, baseline))))
+        }
+        _ => (Verdict::Fails, difference),
+    };
+    Judgement { verdict, figure }
+}
+
+/// One that fails, or else the nearest to its limit.
+fn deciding(figures: impl IntoIterator<Item = Figure>) -> Option<Figure> {
+    figures.into_iter().max_by(|a, b| b.holds().cmp(&a.holds()).then(a.load().total_cmp(&b.load())))
 }
 
 /// Values far below the default atol are all within it, whatever they are. So they must agree among themselves.
-fn is_too_small_for_atol(found: &Measurement, baseline: Baseline) -> bool {
+fn error_of_small_values(found: &Measurement, baseline: Baseline) -> Option<Figure> {
     let moments = found.moments();
     let size = moments.reference_size().max(baseline.size);
     // Where the reference gives nothing but zeros, there is no size to go by. Sums of squares of huge values overflow.
-    size > 0.0 && moments.error().is_finite() && moments.error() > ROUNDING_CEILING * size
+    let has_size = size > 0.0 && moments.error().is_finite();
+    has_size.then(|| Figure::new(Criterion::Error, moments.error() / size, ROUNDING_CEILING))
 }
 
-/// The first row with an element beyond the tolerance that rounding does not explain. Each row has an allowance of its
-/// own, so that one which rounds badly excuses no other.
+/// The first row with an element beyond the tolerance that rounding does not explain.
 pub fn first_unexplained_row(found: &Measurement, baseline: Baseline) -> Option<usize> {
-    let explains = |row: &RowMeasurement, rounding: Rounding| {
-        let ceiling = ROUNDING_CEILING * row.moments.reference_size().max(baseline.size);
-        let allowance = ROUNDING_FACTOR * rounding.reference.max(baseline.rounding);
-        rounding.export <= allowance.min(ceiling)
-    };
-    found.rows.iter().position(|row| row.beyond > 0 && !row.rounding.is_some_and(|rounding| explains(row, rounding)))
+    found.rows.iter().position(|row| row.beyond > 0 && !rounding(row, baseline).is_some_and(|figure| figure.holds()))
 }
 
-fn is_within_budget(port: &Port, budget: &Budget, found: &Measurement, baseline: Baseline) -> bool {
+/// Each row has an allowance of its own, so that one which rounds badly excuses no other.
+fn rounding(row: &RowMeasurement, baseline: Baseline) -> Option<Figure> {
+    let Rounding { export, reference } = row.rounding?;
+    let ceiling = ROUNDING_CEILING * row.moments.reference_size().max(baseline.size);
+    let allowance = ROUNDING_FACTOR * reference.max(baseline.rounding);
+    Some(Figure::new(Criterion::Rounding, export, allowance.min(ceiling)))
+}
+
+/// All must hold.
+fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Baseline) -> Vec<Figure> {
     let least_cosine = if port.meaning.is_per_layer() { budget.layer_cosine } else { budget.cosine };
-    let row_is_close = |row: &RowMeasurement| {
-        row.moments.error() <= ROW_FACTOR * error_at(least_cosine) * size(port, &row.moments, baseline)
+    let usual_size = if found.is_batch_of_samples { baseline.size.max(baseline.range) } else { baseline.size };
+    let error = |moments: &Moments| match moments.error() {
+        0.0 => 0.0,
+        error => error / size(port, moments, usual_size),
     };
-    if !found.rows.iter().all(row_is_close) {
-        return false;
-    }
+    let row_limit = ROW_FACTOR * error_at(least_cosine);
+    let rows = found.rows.iter().map(|row| Figure::new(Criterion::RowError, error(&row.moments), row_limit));
+    let mut figures: Vec<_> = rows.collect();
     // Which samples share a batch is an accident. Their decisions are counted over the whole file.
     if found.is_batch_of_samples {
-        return true;
+        return figures;
     }
+
     let whole = found.moments();
-    let is_aligned = whole.cosine() >= least_cosine && (whole.norm_ratio() - 1.0).abs() <= budget.norm;
-    let is_near = whole.count < FEW_ELEMENTS && whole.error() <= budget.norm * size(port, &whole, baseline);
-    let decides_alike = found.decisions.agreement().is_none_or(|share| share >= budget.agreement);
-    (is_aligned || is_near) && decides_alike
+    let cosine = Figure::new(Criterion::Cosine, whole.cosine(), least_cosine);
+    let norm = Figure::new(Criterion::Norm, (whole.norm_ratio() - 1.0).abs(), budget.norm);
+    let nearness = Figure::new(Criterion::Error, error(&whole), budget.norm);
+    if whole.count < FEW_ELEMENTS && nearness.holds() && !(cosine.holds() && norm.holds()) {
+        figures.push(nearness);
+    } else {
+        figures.extend([cosine, norm]);
+    }
+    figures.extend(found.decisions.agreement().map(|share| Figure::new(Criterion::Decisions, share, budget.agreement)));
+    figures
 }
 
 /// What an error is compared with: the values' own size, or where they are few, their usual size if that is larger.
-fn size(port: &Port, moments: &Moments, baseline: Baseline) -> f64 {
+fn size(port: &Port, moments: &Moments, usual_size: f64) -> f64 {
     if moments.count >= FEW_ELEMENTS {
         return moments.reference_size();
     }
     // Logits have a unit: a change well under 1 moves no probability far.
     let unit = if matches!(port.meaning, Meaning::SoftmaxLogits | Meaning::SigmoidLogits) { 1.0 } else { 0.0 };
-    moments.reference_size().max(baseline.size).max(unit)
+    moments.reference_size().max(usual_size).max(unit)
 }
 
 /// The distance between two unit vectors that have this cosine.
 fn error_at(cosine: f64) -> f64 {
     (2.0 * (1.0 - cosine)).sqrt()
+}
+
+/// The relative error up to which a module's output counts as right. It locates a fault, and decides no verdict.
+pub fn module_allowance(precision: Precision) -> f64 {
+    Budget::of(precision).map_or(SAME_MODULE, |budget| error_at(budget.cosine))
 }
 
 /// How far a row of an export's embedding table may be from the checkpoint's, whose row has this `norm`.
@@ -188,7 +255,7 @@ mod tests {
         let tolerance = if let Rule::Elementwise(tolerance) = rule { tolerance } else { Tolerance::default() };
         let mut found = comparison.measure(tolerance, (!exact.is_empty()).then_some(&exact[..]));
         found.decisions = comparison.decisions();
-        judge(&port, &rule, &found, Baseline::default())
+        judge(&port, &rule, &found, Baseline::default()).verdict
     }
 
     #[test]
@@ -246,6 +313,20 @@ mod tests {
         );
         assert_eq!(verdict(Meaning::SigmoidLogits, int8(), &[&[-0.1, -20.0]], &[&[1.5, -20.0]], &[]), Verdict::Fails);
         assert_eq!(verdict(Meaning::Scores, int8(), &[&[-11.0], &[-9.0]], &[&[-9.0], &[-11.0]], &[]), Verdict::Fails);
+    }
+
+    #[test]
+    fn a_sample_near_the_boundary_is_held_to_the_range_of_the_logits() {
+        let axes = vec![Axis::Batch, Axis::Fixed(2)];
+        let meaning = Meaning::SoftmaxLogits;
+        let port = Port { name: "y".into(), dtype: Dtype::Float, axes, meaning, mask: None, required: true };
+        let of = |export: [f32; 2], reference: [f32; 2]| {
+            let rows = vec![RowMeasurement { moments: Moments::of(&export, &reference, true), ..Default::default() }];
+            let found = Measurement { rows, is_batch_of_samples: true, ..Default::default() };
+            judge(&port, &int8(), &found, Baseline { size: 1.0, range: 4.0, rounding: 0.0 }).verdict
+        };
+        assert_eq!(of([-0.5, 0.5], [0.8, -0.8]), Verdict::Passes);
+        assert_eq!(of([0.0, 0.0], [4.0, -4.0]), Verdict::Fails);
     }
 
     #[test]

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use approx::abs_diff_eq;
 use lockstep_interface::{Dtype, Interface, Port};
-use lockstep_text::SampleFile;
+use lockstep_text::{SampleFile, Texts};
 use serde::{Deserialize, Serialize};
 
+use crate::report::Limit;
 use crate::{Case, CaseKind, GivenTensors};
 
 const DEFAULT_TOLERANCE: f64 = 1e-4;
@@ -30,6 +31,7 @@ pub struct Settings {
     pub kept_case: Option<Case>,
     /// The share of the reference's score that the export must reach in each metric.
     pub min_share: Option<f64>,
+    pub bounds: Vec<Bound>,
     /// Measures the error of each module even when the check passes.
     pub by_layer: bool,
     /// Shows progress through samples on a terminal.
@@ -46,14 +48,36 @@ pub struct Tolerance {
     pub atol: Option<f64>,
 }
 
+/// What the user asks of one of the export's metrics or agreements.
+#[derive(Clone, Debug)]
+pub struct Bound {
+    pub name: String,
+    pub limit: Limit,
+    pub value: f64,
+}
+
 #[derive(Clone, Debug)]
 pub struct Samples {
     pub file: SampleFile,
+    pub batching: Batching,
+}
+
+/// How texts become batches.
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
     pub batch_size: usize,
     /// Of a row or a window. Unless given, 384 for questions and otherwise what the model takes.
     pub max_length: Option<usize>,
     pub window_overlap: usize,
     pub question_length: usize,
+    /// Labels shape the rows of some tasks, as tags do by splitting a text into words.
+    pub reads_labels: bool,
+}
+
+impl Samples {
+    pub(crate) fn texts(&self) -> Texts {
+        Texts { given: Vec::new(), file: Some(self.file.clone()) }
+    }
 }
 
 impl Default for Settings {
@@ -69,6 +93,7 @@ impl Default for Settings {
             tensors: Vec::new(),
             kept_case: None,
             min_share: None,
+            bounds: Vec::new(),
             by_layer: false,
             progress: false,
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES, setting};
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::TRANSFORMER_SETTINGS;
+use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
 use lockstep_models::FAMILIES;
 use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 
@@ -57,7 +57,7 @@ pub fn load_tokenizer(model: &ModelFiles<'_>) -> Result<(Option<Tokenizer>, Vec<
     Ok((Some(tokenizer), warnings))
 }
 
-/// The tokenizer of a model that Lockstep does not define. One that cannot be built is no reason not to check the graph.
+/// The tokenizer of a model that Lockstep does not define. Without one, the graph is still checked.
 pub fn load_tokenizer_of_undefined(
     description: &Description,
     lowercase: Option<bool>,
@@ -86,7 +86,10 @@ pub fn require_tokenizer(description: &Description, lowercase: Option<bool>, nam
 
 /// The tokenizer in an export's folder, whose `config.json` is `config`.
 pub fn tokenizer_in(folder: &Path, config: &Json) -> Result<Option<Tokenizer>> {
-    match source_of_files(&tokenizer_files_in(folder), config).load()? {
+    let mut files = tokenizer_files_in(folder);
+    // It has the default prompt.
+    files.extend(Some((MODEL_SETTINGS.to_owned(), folder.join(MODEL_SETTINGS))).filter(|(_, path)| path.is_file()));
+    match source_of_files(&files, config).load()? {
         Loaded::Unsupported { class } => Err(unsupported(&class).within(folder.display())),
         loaded => Ok(loaded.into_tokenizer()),
     }

@@ -23,7 +23,7 @@ use lockstep_verify::report::Report;
 use serde::{Deserialize, Serialize};
 
 use config::ExpectedConfig;
-pub use load::{load_tokenizer, load_tokenizer_of_undefined, require_tokenizer, tokenizer_in};
+pub use load::{load_tokenizer, load_tokenizer_of_undefined, require_tokenizer, tokenizer_file_names, tokenizer_in};
 use sentence::ExpectedModules;
 use slow_tokenizer::ExpectedSlowTokenizer;
 use tokenizer::ExpectedTokenizer;

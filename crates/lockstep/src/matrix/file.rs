@@ -10,6 +10,7 @@ use toml::{Table, Value};
 
 use super::Entry;
 use crate::ExportOptions;
+use crate::exports::hub_id;
 use crate::options::keys::{Options, take, text};
 
 const VERSION: i64 = 1;
@@ -189,7 +190,13 @@ impl Entry {
     /// Paths are relative to the matrix's own folder.
     fn resolve_paths(&mut self, folder: &Path) {
         let check = &mut self.check;
-        let paths = [&mut self.export, &mut check.samples.file, &mut check.case, &mut check.runtime.ort_library];
+        // The Hub is asked only where nothing of the owner's name is here or in the current folder.
+        let is_on_hub =
+            |export: &Path| hub_id(export).is_some() && export.iter().take(1).all(|owner| !folder.join(owner).exists());
+        if let Some(export) = self.export.as_mut().filter(|export| !is_on_hub(export)) {
+            *export = folder.join(&export);
+        }
+        let paths = [&mut check.samples.file, &mut check.case, &mut check.runtime.ort_library];
         for path in paths.into_iter().flatten().chain(&mut check.tensors) {
             *path = folder.join(&path);
         }

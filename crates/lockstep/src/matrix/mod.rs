@@ -26,6 +26,9 @@ pub struct MatrixOptions {
     /// Sets [`CheckOptions::by_layer`] for every row.
     #[serde(skip)]
     pub by_layer: bool,
+    /// Sets [`CheckOptions::hashes`] for every row.
+    #[serde(skip)]
+    pub hashes: bool,
     /// Sets [`Source::progress`](crate::Source::progress) for every row.
     #[serde(skip)]
     pub progress: bool,
@@ -135,7 +138,7 @@ impl Matrix {
         }
         for entry in &mut entries {
             entry.model.source.progress = options.progress;
-            entry.check.by_layer = options.by_layer;
+            (entry.check.by_layer, entry.check.hashes) = (options.by_layer, options.hashes);
         }
         Ok(Self { entries })
     }

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
 use lockstep_text::SampleFile;
-use lockstep_verify::{GivenTensors, Samples, Settings};
+use lockstep_verify::report::Limit;
+use lockstep_verify::{Batching, Bound, GivenTensors, Samples, Settings};
 use serde::Deserialize;
 
 use super::require_positive;
 use crate::{CaseKind, Level, Precision, Provider, SampleOptions, Tolerance};
 
-const DEFAULT_BATCH_SIZE: usize = 16;
-const DEFAULT_WINDOW_OVERLAP: usize = 128;
-const DEFAULT_QUESTION_LENGTH: usize = 64;
+pub(crate) const DEFAULT_BATCH_SIZE: usize = 16;
+pub(crate) const DEFAULT_WINDOW_OVERLAP: usize = 128;
+pub(crate) const DEFAULT_QUESTION_LENGTH: usize = 64;
 const MAX_THREADS: usize = 1024;
 
 /// How an export is checked.
@@ -55,6 +56,9 @@ pub struct CheckOptions {
     /// Measures the error at each module even if the check passes.
     #[serde(skip)]
     pub by_layer: bool,
+    /// Has the report name the export's files and the samples by their SHA-256.
+    #[serde(skip)]
+    pub hashes: bool,
     /// How the export is run.
     pub runtime: RuntimeOptions,
     /// A file of texts to check too.
@@ -69,6 +73,10 @@ pub struct CheckOptions {
     pub question_length: Option<usize>,
     /// Fails unless the export reaches this share of the reference's score, such as 0.99.
     pub min_share: Option<f64>,
+    /// The least that a metric or an agreement of the export may be, by its name. It replaces a built-in threshold.
+    pub min: Vec<(String, f64)>,
+    /// The most that one may be.
+    pub max: Vec<(String, f64)>,
 }
 
 /// What runs a checkpoint, for its export to be held to.
@@ -120,6 +128,7 @@ impl CheckOptions {
             || has_tolerances
             || has_reference
             || self.min_share.is_some()
+            || self.bounds().next().is_some()
             || self.runtime.provider != Provider::Cpu
     }
 
@@ -145,8 +154,17 @@ impl CheckOptions {
         self.samples.require_file("--batch-size", self.batch_size.is_some())?;
         self.samples.require_file("--max-length", self.max_length.is_some())?;
         self.samples.require_file("--window-overlap", self.window_overlap.is_some())?;
-        self.samples.require_file("--question-length", self.question_length.is_some())?;
-        self.samples.require_file("--min-share", self.min_share.is_some())
+        self.samples.require_file("--question-length", self.question_length.is_some())
+    }
+
+    fn bounds(&self) -> impl Iterator<Item = Bound> {
+        let given =
+            self.min.iter().map(|bound| (bound, Limit::Min)).chain(self.max.iter().map(|bound| (bound, Limit::Max)));
+        given.map(|((name, value), limit)| Bound {
+            name: name.trim().to_lowercase().replace('-', "_"),
+            limit,
+            value: *value,
+        })
     }
 
     /// A conversion checks all that it writes, by the rule for the type that it writes.
@@ -175,6 +193,9 @@ impl CheckOptions {
         if let Some(share) = self.min_share.filter(|share| !(0.0..=1.0).contains(share)) {
             return Err(Error::input(format!("--min-share is a fraction such as 0.99, not {share}")));
         }
+        if let Some(bound) = self.bounds().find(|bound| !bound.value.is_finite()) {
+            return Err(Error::input(format!("the bound on {} must be a finite number", bound.name)));
+        }
         require_positive("--longest", self.longest)?;
         require_positive("--batch-size", self.batch_size)?;
         require_positive("--max-length", self.max_length)
@@ -186,10 +207,13 @@ impl CheckOptions {
         self.check_values()?;
         let samples = self.samples.to_file().map(|file| Samples {
             file,
-            batch_size: self.batch_size.unwrap_or(DEFAULT_BATCH_SIZE),
-            max_length: self.max_length,
-            window_overlap: self.window_overlap.unwrap_or(DEFAULT_WINDOW_OVERLAP),
-            question_length: self.question_length.unwrap_or(DEFAULT_QUESTION_LENGTH),
+            batching: Batching {
+                reads_labels: true,
+                batch_size: self.batch_size.unwrap_or(DEFAULT_BATCH_SIZE),
+                max_length: self.max_length,
+                window_overlap: self.window_overlap.unwrap_or(DEFAULT_WINDOW_OVERLAP),
+                question_length: self.question_length.unwrap_or(DEFAULT_QUESTION_LENGTH),
+            },
         });
         if let Some(samples) = &samples {
             // A file that cannot be read is refused before any model runs.
@@ -206,6 +230,7 @@ impl CheckOptions {
             tensors: self.tensors.iter().map(|path| GivenTensors::read(path)).collect::<Result<_>>()?,
             kept_case: self.case.as_deref().map(lockstep_files::read_json).transpose()?,
             min_share: self.min_share,
+            bounds: self.bounds().collect(),
             by_layer: self.by_layer,
             progress,
         })

@@ -12,6 +12,7 @@ mod texts;
 use lockstep_error::{Error, Result};
 
 pub use check::{CheckOptions, ReferenceKind, RuntimeOptions};
+pub(crate) use check::{DEFAULT_BATCH_SIZE, DEFAULT_QUESTION_LENGTH, DEFAULT_WINDOW_OVERLAP};
 pub use export::{ExportOptions, Layout};
 pub use model::{Model, Source, parse_task};
 pub use texts::{SampleOptions, TextOptions};

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
 use lockstep_interface::{Facts, Interface, Meaning, Reference, Task, names};
-use lockstep_models::labels;
 use lockstep_reference::python::{LoadedModel, is_by_product};
 use lockstep_session::Export;
 use lockstep_text::Tokenizer;
@@ -16,7 +15,7 @@ use super::{Started, Undefined, declared_inputs, export_inputs, from_config};
 use crate::{Source, companions};
 
 /// Segments may share a large table with the tokens, as GPT-2's do.
-const MAX_SEGMENTS: usize = 16;
+pub const MAX_SEGMENTS: usize = 16;
 
 /// An interface before the reference has answered.
 pub(super) struct Draft<'a> {
@@ -177,23 +176,12 @@ impl<'a> Draft<'a> {
         for mask in outputs.filter_map(|port| port.mask.as_mut()) {
             mask.counts_padding = self.counts_padding;
         }
-        add_labels(&mut interface, if config.is_empty() { &self.files.description.config } else { config });
+        from_config::add_labels(
+            &mut interface,
+            if config.is_empty() { &self.files.description.config } else { config },
+        );
         let started =
             Started { reference, interface, declared: self.declared, left_out: Vec::new(), transformers: None };
         Ok(Undefined { started, tokenizer: self.tokenizer, notes: self.notes, files: self.files })
-    }
-}
-
-/// A classifier has as many as its first output is wide, and they decide how its logits are read.
-fn add_labels(interface: &mut Interface, config: &Json) {
-    let task = interface.task;
-    if !matches!(task, Task::TextClassification | Task::TokenClassification) {
-        return;
-    }
-    let count = interface.outputs().next().and_then(|port| port.fixed(port.axes.len().checked_sub(1)?));
-    interface.facts.labels = labels::for_classes(config, count.unwrap_or(1));
-    let meaning = Meaning::of_logits(task, &interface.facts);
-    if let Some(logits) = interface.stages.values_mut().flat_map(|ports| &mut ports.outputs).next() {
-        logits.meaning = meaning;
     }
 }

@@ -2,6 +2,7 @@
 
 use lockstep_checkpoint::{Json, setting};
 use lockstep_interface::{Axis, Facts, Interface, Meaning, Task};
+use lockstep_models::{labels, task_by_class_name};
 use lockstep_verify::DeclaredInput;
 use serde_json::Value;
 
@@ -84,5 +85,29 @@ pub fn add_sizes(config: &Json, input: &mut DeclaredInput) {
             }
         }
         _ => {}
+    }
+}
+
+/// What its class says. Whether there is a cache is for the export to say.
+pub fn task(config: &Json) -> Option<Task> {
+    match task_by_class_name(setting(config, "architectures")[0].as_str()?)? {
+        Task::TextGenerationWithPast => Some(Task::TextGeneration),
+        Task::Text2textGenerationWithPast | Task::MultipleChoice | Task::FeatureExtraction => None,
+        task => Some(task),
+    }
+}
+
+/// A classifier has as many as its first output is wide, and they decide how its logits are read.
+pub fn add_labels(interface: &mut Interface, config: &Json) {
+    let task = interface.task;
+    if !matches!(task, Task::TextClassification | Task::TokenClassification) {
+        return;
+    }
+    let count = interface.outputs().next().and_then(|port| port.fixed(port.axes.len().checked_sub(1)?));
+    interface.facts.labels =
+        labels::for_classes(config, count.or(labels::from_config(config).map(|names| names.len())).unwrap_or(1));
+    let meaning = Meaning::of_logits(task, &interface.facts);
+    if let Some(logits) = interface.stages.values_mut().flat_map(|ports| &mut ports.outputs).next() {
+        logits.meaning = meaning;
     }
 }

@@ -5,7 +5,7 @@
 mod defined;
 mod draft;
 mod for_export;
-mod from_config;
+pub mod from_config;
 mod kind;
 mod transformers;
 mod undefined;
@@ -17,6 +17,7 @@ use lockstep_reference::python::{Connection, ExportInput, ExportNames};
 use lockstep_verify::{Declared, DeclaredInput};
 
 pub use defined::{declared_by_signature, start_defined};
+pub use draft::MAX_SEGMENTS;
 pub use for_export::ForExport;
 pub use kind::ModelKind;
 pub use undefined::Undefined;

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use lockstep_checkpoint::{Checkpoint, Description, Json, setting};
+use lockstep_checkpoint::{Checkpoint, Description};
 use lockstep_error::Result;
 use lockstep_interface::{Interface, Task, names};
-use lockstep_models::task_by_class_name;
 use lockstep_reference::OtherExport;
 use lockstep_reference::python::{Connection, LoadedModel, ModelSource};
 use lockstep_session::{Export, Runtime};
@@ -14,7 +13,7 @@ use lockstep_text::Tokenizer;
 use lockstep_verify::Settings;
 
 use super::draft::Draft;
-use super::{LazyPython, Started, transformers};
+use super::{LazyPython, Started, from_config, transformers};
 use crate::companions::ModelFiles;
 use crate::metadata::Metadata;
 use crate::{CheckOptions, Model, Source};
@@ -64,7 +63,7 @@ impl Undefined {
         let task = model.task.or(export.evident_task()).or(trunk_task(export));
         let files = Files { description, lowercase: model.source.lowercase, has_config: true };
         let draft =
-            Draft::new(export, renames, task.or(task_of_config(&files.description.config)), files, &model.source)?;
+            Draft::new(export, renames, task.or(from_config::task(&files.description.config)), files, &model.source)?;
 
         let loaded =
             transformers::load(connection.clone(), &model.source, checkpoint, &draft.interface, task, options)?;
@@ -91,7 +90,7 @@ impl Undefined {
         let last_logits = model.last_logits || stored.as_ref().is_some_and(|stored| stored.request.last_logits);
         let task = model.task.or(stored.and_then(|stored| stored.request.task)).or(export.evident_task());
         let loaded = LoadedModel::load(connection, source, &model.source.name, options.runtime.checked_threads()?)?;
-        let task = task.or(task_of_config(&loaded.described.config));
+        let task = task.or(from_config::task(&loaded.described.config));
         Draft::new(export, renames, task, files, &model.source)?.with_python(loaded, last_logits, settings)
     }
 
@@ -116,7 +115,7 @@ impl Undefined {
         let renames = match_names(&mut old, renames)?;
         let files = files_beside(&old, &model.source)?;
         let task = model.task.or(stored.and_then(|stored| stored.request.task)).or(old.evident_task());
-        let task = task.or(task_of_config(&files.description.config).filter(|task| !task.has_cache()));
+        let task = task.or(from_config::task(&files.description.config).filter(|task| !task.has_cache()));
 
         let mut draft = Draft::new(&old, renames, task, files, &model.source)?;
         if let Some(new) = new {
@@ -160,13 +159,4 @@ fn files_beside(export: &Export, source: &Source) -> Result<Files> {
 fn trunk_task(export: &Export) -> Option<Task> {
     let is_trunks = |name: &String| [names::LAST_HIDDEN_STATE, names::POOLER_OUTPUT].contains(&name.as_str());
     export.first().outputs.iter().flatten().all(is_trunks).then_some(Task::FeatureExtraction)
-}
-
-/// What its class says. Whether there is a cache is for the export to say.
-fn task_of_config(config: &Json) -> Option<Task> {
-    match task_by_class_name(setting(config, "architectures")[0].as_str()?)? {
-        Task::TextGenerationWithPast => Some(Task::TextGeneration),
-        Task::Text2textGenerationWithPast | Task::MultipleChoice | Task::FeatureExtraction => None,
-        task => Some(task),
-    }
 }

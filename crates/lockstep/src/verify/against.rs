@@ -6,13 +6,15 @@ use std::sync::Arc;
 
 use lockstep_checkpoint::Checkpoint;
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::CONFIG;
 use lockstep_reference::python::ModelSource;
 use lockstep_session::{Export, Runtime};
-use lockstep_verify::report::Report;
+use lockstep_verify::report::{FileHash, Report};
 use lockstep_verify::{Precisions, Recording, Settings, Subject};
 
 use super::precision::Stated;
-use super::{Exports, Proof, bind_outputs};
+use super::{Proof, ToCheck, advice, bind_outputs};
+use crate::exports::hash_files;
 use crate::opened;
 use crate::references::{ForExport, LazyPython, Started, Undefined};
 use crate::{CheckOptions, Model, companions, engines};
@@ -21,16 +23,19 @@ use crate::{CheckOptions, Model, companions, engines};
 pub struct Check<'a> {
     model: &'a Model,
     options: &'a CheckOptions,
+    /// The export, as the user named it.
+    export_name: String,
     /// Made once, since samples may come from a pipe.
     settings: Settings,
 }
 
 impl<'a> Check<'a> {
     /// A damaged export is refused here, before a model is downloaded.
-    pub(super) fn new<'p>(model: &'a Model, path: &'p Path, options: &'a CheckOptions) -> Result<(Self, Exports<'p>)> {
+    pub(super) fn new<'p>(model: &'a Model, path: &'p Path, options: &'a CheckOptions) -> Result<(Self, ToCheck<'p>)> {
         model.check_combination()?;
-        let exports = Exports::read(path, options.onnx_file.as_deref())?;
-        Ok((Self { model, options, settings: options.settings(model.source.progress)? }, exports))
+        let exports = ToCheck::read(path, options.onnx_file.as_deref(), model.source.progress)?;
+        let settings = options.settings(model.source.progress)?;
+        Ok((Self { model, options, export_name: path.display().to_string(), settings }, exports))
     }
 
     pub fn against_checkpoint(
@@ -56,6 +61,7 @@ impl<'a> Check<'a> {
         report.notes.extend(opened.definition.note.iter().cloned().chain(warnings));
         proof.run(&opened.files(), tokenizer.as_ref(), report, || Ok(export))?;
         stated.explain(report);
+        advice::for_checkpoint(report);
         opened::discard(tokenizer);
         Ok(())
     }
@@ -79,7 +85,7 @@ impl<'a> Check<'a> {
     }
 
     pub fn against_recording(&self, recording: &Recording, mut export: Export, report: &mut Report) -> Result<()> {
-        let Self { model, options, settings } = self;
+        let Self { model, options, settings, .. } = self;
         let usual = Settings::default();
         let adds_cases = !settings.texts.is_empty()
             || settings.samples.is_some()
@@ -91,12 +97,18 @@ impl<'a> Check<'a> {
                 .with_hint("pass those options to `lockstep record`, or verify against the model"));
         }
         let (interface, pinned) = (recording.interface(), recording.pinned());
+        let record_again = || advice::record_command(recording, &model.source.name, &self.export_name, options);
+        if options.hashes {
+            report.export_files = hash_files(&export)?;
+            report.recording_file = FileHash::if_file(model.source.name.as_ref())?;
+        }
         let runtime = self.runtime()?;
         let stated = Stated::find(options, pinned.precision, &export)?;
         let signatures: Vec<_> = export.parts.iter().map(|part| &part.signature).collect();
         if !pinned.compare_signatures(&signatures, report) {
             report.start(interface.task, &runtime, stated.precisions.whole);
             report.reference = "a recording".into();
+            advice::for_recording(report, &record_again());
             return Ok(());
         }
 
@@ -110,12 +122,13 @@ impl<'a> Check<'a> {
         for folder in export.folders() {
             expected.compare(folder, interface, report)?;
         }
-        recording.check(
-            Subject { export: &export, runtime: &runtime, precisions: stated.precisions },
-            settings,
-            report,
-        )?;
+        // A tokenizer that is missing or wrong has just been dealt with, and here it only spells out changed tokens.
+        let config = recording.has_samples().then(|| companions::config_in(&export.folder, CONFIG).ok()).flatten();
+        let tokenizer = config.and_then(|config| companions::tokenizer_in(&export.folder, &config).ok().flatten());
+        let subject = Subject { export: &export, runtime: &runtime, precisions: stated.precisions };
+        recording.check(subject, tokenizer.as_ref(), settings, report)?;
         stated.explain(report);
+        advice::for_recording(report, &record_again());
         Ok(())
     }
 
@@ -133,6 +146,7 @@ impl<'a> Check<'a> {
         let proof = self.proof(started, runtime, stated.precisions);
         proof.run(&files.for_interface(&interface), tokenizer.as_ref(), report, || Ok(export))?;
         stated.explain(report);
+        advice::for_other_reference(report);
         Ok(())
     }
 

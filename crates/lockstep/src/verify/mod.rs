@@ -1,11 +1,12 @@
 //! `verify` and `record`.
 
+mod advice;
 mod against;
 mod precision;
 mod proof;
 mod record;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::Interface;
@@ -14,13 +15,14 @@ use lockstep_session::Export;
 use lockstep_verify::Recording;
 use lockstep_verify::report::Report;
 
+use crate::exports::Exports;
 use crate::references::{LazyPython, ModelKind};
-use crate::{CheckOptions, Model, opened};
+use crate::{CheckOptions, Model, Source, opened};
 use against::Check;
 pub(crate) use proof::{Proof, joined};
 pub use record::{record, record_for_export};
 
-/// Holds `export`, an ONNX file or a folder from any tool, to `model`: a checkpoint, a module or a recording.
+/// Holds `export`, an ONNX file, a folder or a Hub id, to `model`: a checkpoint, a module or a recording.
 ///
 /// Of a folder, every ONNX file is checked, unless [`CheckOptions::onnx_file`] picks one. An export that is not in
 /// parity is no error: look at [`Report::passed`].
@@ -53,7 +55,7 @@ pub fn verify(model: &Model, export: impl AsRef<Path>, options: &CheckOptions) -
 /// ONNX file, unless [`CheckOptions::onnx_file`] picks one.
 pub fn compare(old: &Model, new: impl AsRef<Path>, options: &CheckOptions) -> Result<Report> {
     let (check, exports) = Check::new(old, new.as_ref(), options)?;
-    let reference = Export::open(old.source.name.as_ref())?;
+    let reference = open_reference_export(old)?;
     refuse_checkpoint_references(options, &old.source.name)?;
     exports.check_each(old, |export, report| check.against_export(&reference, export, report))
 }
@@ -77,53 +79,41 @@ fn refuse_checkpoint_references(options: &CheckOptions, name: &str) -> Result<()
     Ok(())
 }
 
-/// The exports at one path that are to be checked.
-struct Exports<'a> {
-    path: &'a Path,
-    all: Vec<Export>,
+/// The exports that are to be checked.
+struct ToCheck<'a> {
+    /// As the user named them.
+    name: &'a Path,
+    all: Vec<(String, Export)>,
+    note: Option<String>,
 }
 
-impl<'a> Exports<'a> {
-    fn read(path: &'a Path, chosen: Option<&Path>) -> Result<Self> {
-        Ok(Self {
-            path,
-            all: list(path, chosen)?.iter().map(|files| Export::read(path, files)).collect::<Result<_>>()?,
-        })
+impl<'a> ToCheck<'a> {
+    fn read(name: &'a Path, chosen: Option<&Path>, progress: bool) -> Result<Self> {
+        let found = Exports::find(name, chosen, progress)?;
+        Ok(Self { name, all: found.read_all()?, note: found.note })
     }
 
     fn check_each(self, model: &Model, mut check: impl FnMut(Export, &mut Report) -> Result<()>) -> Result<Report> {
-        let (path, is_one_of_several) = (self.path, self.all.len() > 1);
+        let is_one_of_several = self.all.len() > 1;
         let mut reports = Vec::new();
-        for export in self.all {
-            let name = describe(&export.parts.iter().map(|part| part.path.clone()).collect::<Vec<_>>(), path);
+        for (name, export) in self.all {
             let mut report = Report::about(&model.source.name, name.as_ref());
+            report.notes.extend(self.note.clone());
             check(export, &mut report)
                 .map_err(|error| if is_one_of_several { in_one_of_several(error, &name) } else { error })?;
             reports.push(report);
         }
-        Report::of_folder(path, reports)
-            .ok_or_else(|| Error::input(format!("there is no export at {}", path.display())))
+        Report::of_folder(self.name, reports)
+            .ok_or_else(|| Error::input(format!("there is no export at {}", self.name.display())))
     }
 }
 
-/// The files of each export to check. A `chosen` file is named from the folder, or from its `onnx/`.
-fn list(path: &Path, chosen: Option<&Path>) -> Result<Vec<Vec<PathBuf>>> {
-    let all = Export::list(path)?;
-    let Some(chosen) = chosen else { return Ok(all) };
-    let has_file = |files: &&Vec<PathBuf>| files.iter().any(|file| *file == path.join(chosen));
-    let has_name = |files: &&Vec<PathBuf>| files.iter().any(|file| file.ends_with(chosen));
-    match all.iter().find(has_file).or_else(|| all.iter().find(has_name)) {
-        Some(files) => Ok(vec![files.clone()]),
-        None => Err(Error::input(format!("--file {}: {} has no such ONNX file", chosen.display(), path.display()))
-            .with_hint(format!("it has {}", describe(&all.concat(), path)))),
-    }
-}
-
-fn describe(files: &[PathBuf], folder: &Path) -> String {
-    let name = |file: &PathBuf| {
-        file.strip_prefix(folder).ok().filter(|_| file != folder).unwrap_or(file).display().to_string()
-    };
-    files.iter().map(name).collect::<Vec<_>>().join(", ")
+/// For an export that is the `model`.
+fn open_reference_export(model: &Model) -> Result<Export> {
+    let Source { name, revision, progress, .. } = &model.source;
+    let name =
+        revision.as_ref().filter(|_| !Path::new(name).exists()).map_or(name.clone(), |at| format!("{name}@{at}"));
+    Exports::find(name.as_ref(), None, *progress)?.read_default()
 }
 
 fn in_one_of_several(error: Error, name: &str) -> Error {

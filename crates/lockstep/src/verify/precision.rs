@@ -4,7 +4,7 @@ use lockstep_error::Result;
 use lockstep_interface::Precision;
 use lockstep_session::{Export, Part};
 use lockstep_verify::Precisions;
-use lockstep_verify::report::Report;
+use lockstep_verify::report::{Blame, Report};
 
 use crate::CheckOptions;
 use crate::metadata::Metadata;
@@ -56,7 +56,7 @@ impl Stated {
 
     pub fn explain(self, report: &mut Report) {
         if report.outputs.iter().any(|output| !output.passed) {
-            report.notes.extend(self.advice);
+            report.advice.extend(self.advice.filter(|_| report.blame != Some(Blame::Weights)));
         }
     }
 }

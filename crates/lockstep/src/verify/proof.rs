@@ -6,11 +6,12 @@ use lockstep_error::Result;
 use lockstep_interface::{Backend, Precision};
 use lockstep_session::{Export, Part, Runtime};
 use lockstep_text::{Text, Texts, Tokenizer};
-use lockstep_verify::report::Report;
+use lockstep_verify::report::{FileHash, Report};
 use lockstep_verify::{LiveCheck, Plan, Precisions, Settings, Subject};
 
 use crate::CheckOptions;
 use crate::companions::{self, ModelFiles};
+use crate::exports::hash_files;
 use crate::references::Started;
 
 /// So small an export loads while libtorch starts. A larger one waits, and reuses the memory that libtorch frees.
@@ -59,6 +60,11 @@ impl Proof<'_> {
             }
             lockstep_verify::check_tables(&tables, subject, &settings, report)?;
             drop(tables);
+            if options.hashes {
+                report.export_files = hash_files(&export)?;
+                let samples = settings.samples.as_ref().map(|samples| FileHash::if_file(&samples.file.path));
+                report.samples_file = samples.transpose()?.flatten();
+            }
 
             let early = runtime_for_early_load(subject, &settings).map(|runtime| export.load(&runtime));
             let prepared = joined(prepared)?;

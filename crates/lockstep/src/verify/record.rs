@@ -14,6 +14,7 @@ use lockstep_verify::{LiveCheck, Pinned, Plan, Recording, Settings};
 use super::precision::Stated;
 use super::proof::users_texts;
 use crate::companions::{self, ModelFiles};
+use crate::exports::Exports;
 use crate::opened::{self, Opened};
 use crate::references::{ForExport, LazyPython, ModelKind, Started, Undefined, declared_by_signature, start_defined};
 use crate::{CheckOptions, ExportOptions, Model, engines, publish};
@@ -76,12 +77,12 @@ pub fn record_for_export(
 ) -> Result<Vec<String>> {
     let recorder = Recorder::new(model, to.as_ref(), check)?;
     let (settings, mut python) = (&recorder.settings, LazyPython::default());
-    let mut export = Export::open(export.as_ref())?;
+    let mut export = Exports::find(export.as_ref(), None, model.source.progress)?.read_default()?;
     let mut precisions = Stated::find(check, None, &export)?;
     let undefined = match super::kind_of(model, check)? {
         ModelKind::Module(source) => Undefined::module(model, &source, &mut export, check, settings, &mut python)?,
         ModelKind::Export => {
-            let old = Export::open(model.source.name.as_ref())?;
+            let old = super::open_reference_export(model)?;
             precisions = precisions.or_smaller(Stated::find(check, None, &old)?);
             let runtime = engines::onnx_runtime(&check.runtime, model.source.progress)?;
             Undefined::export(model, old, Some(&mut export), runtime, settings)?
@@ -135,9 +136,9 @@ impl<'a> Recorder<'a> {
             return Err(Error::input(format!("{} exists and is not a recording", to.display()))
                 .with_hint("name a new file, such as baseline.safetensors"));
         }
-        let settings = options.settings(false)?;
-        if settings.samples.is_some() {
-            return Err(Error::input("a recording cannot hold samples").with_hint("add a few texts with --text"));
+        let settings = options.settings(model.source.progress)?;
+        if settings.min_share.is_some() || !settings.bounds.is_empty() {
+            return Err(Error::input("a recording holds no gates").with_hint("pass them to `lockstep verify`"));
         }
         if settings.tolerance != Default::default() || !settings.output_tolerances.is_empty() {
             return Err(Error::input("a recording holds no tolerances").with_hint("pass them to `lockstep verify`"));

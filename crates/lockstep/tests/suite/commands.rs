@@ -204,7 +204,7 @@ fn the_options_rules_hold_for_a_caller_of_the_library() {
         error.to_string()
     };
     for (check, named) in [
-        (CheckOptions { min_share: Some(0.9), ..Default::default() }, "needs --samples"),
+        (CheckOptions { min_share: Some(0.9), ..Default::default() }, "applies to samples"),
         (CheckOptions { skip: vec![CaseKind::Plain], ..Default::default() }, "plain"),
         (CheckOptions { rtol: Some(f64::NAN), ..Default::default() }, "tolerance"),
         (CheckOptions { dtype: Some(Precision::Int8), ..Default::default() }, "int8"),

@@ -35,7 +35,7 @@ fn long_runs_of_padding_are_tried_on_both_sides() {
         let padding = patch.op("Sub", &[&tokens, &real]);
         patch.exceeds(&padding, 50)
     });
-    assert!(stdout.contains("only with long right padding, long left padding"), "{stdout}");
+    assert!(stdout.contains("only with long right padding and long left padding"), "{stdout}");
 }
 
 #[test]

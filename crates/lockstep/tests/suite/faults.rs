@@ -153,7 +153,7 @@ fn the_smallest_case_that_shows_a_fault_is_named() {
     assert_eq!(condition("Wrong for a single token").unwrap(), "only with one token");
     assert_eq!(
         condition("Right padding assumed").unwrap(),
-        "only with several pairs, left padding, masks with holes, long left padding"
+        "only with several pairs, left padding, gaps in the mask and long left padding"
     );
     assert_eq!(condition("Another activation"), None);
 }
@@ -162,7 +162,7 @@ fn the_smallest_case_that_shows_a_fault_is_named() {
 fn a_kind_of_case_can_be_switched_off_and_the_report_says_so() {
     let skip = vec![lockstep::CaseKind::LeftPadding, lockstep::CaseKind::Holes];
     let report = of_bert("Right padding assumed", &CheckOptions { skip, ..check_options() });
-    assert!(report.passed && report.to_string().contains("not proven: left-padding, holes"), "{report}");
+    assert!(report.passed && report.to_string().contains("not proven: left-padding and holes"), "{report}");
 }
 
 #[test]

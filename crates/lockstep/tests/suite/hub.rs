@@ -462,3 +462,56 @@ fn requests_go_through_the_proxy_unless_the_host_is_exempt() {
     hub.run(0, INSPECT, &[("HTTP_PROXY", &proxy.endpoint)]);
     assert!(hub.take_requests().is_empty() && !proxy.take_requests().is_empty());
 }
+
+#[test]
+fn an_export_on_the_hub_is_fetched_only_as_far_as_it_is_needed() {
+    let hub = Hub::start();
+    for (folder, flags) in [("fp32", ""), ("int8", "--dtype int8")] {
+        hub.sandbox.run(0, &format!("convert @models/bert {folder} --no-verify {flags}"));
+    }
+    let added = [
+        ("onnx/model.onnx", "fp32/model.onnx"),
+        ("onnx/small.onnx", "int8/model.onnx"),
+        ("tokenizer.json", "fp32/tokenizer.json"),
+    ];
+    for (name, source) in added {
+        hub.served.lock().unwrap().files.insert(name.into(), hub.sandbox.read(source));
+    }
+    let run = |code, line: &str| expect(code, &mut hub.command(line, &[]));
+    let large_downloads = || {
+        hub.take_downloads()
+            .into_iter()
+            .filter(|file| !file.ends_with(".json") && !file.ends_with(".txt"))
+            .collect::<Vec<_>>()
+    };
+
+    assert!(run(0, "verify @models/bert org/tiny --file small.onnx").stdout.contains("under the int8 rule"));
+    assert_eq!(large_downloads(), ["onnx/small.onnx"]);
+    assert!(run(0, "verify @models/bert org/tiny").stdout.contains("also has onnx/small.onnx"));
+    assert_eq!(large_downloads(), ["onnx/model.onnx"]);
+    assert_eq!(run(0, "run org/tiny --text dog").stdout, run(0, "run fp32 --text dog").stdout);
+    run(0, "compare org/tiny int8");
+    hub.sandbox.write("ci/lockstep.toml", "[[check]]\nmodel = 'org/tiny'\nexport = 'org/tiny'");
+    run(0, "check ci/lockstep.toml");
+    assert!(
+        run(2, "verify @models/bert org/tiny --file large.onnx").stderr.contains("onnx/model.onnx, onnx/small.onnx")
+    );
+    assert!(run(2, "run org/tiny@v3 --text dog").stderr.contains("revision v3"));
+}
+
+#[test]
+fn a_mistyped_folder_is_not_sent_for_a_token() {
+    let hub = Hub::start();
+    hub.set_fault(|_, reply| *reply = Reply::new(401, ""));
+    hub.sandbox.write("my-model/config.json", "{}");
+    hub.sandbox.write("runs/intent/config.json", "{}");
+    for (name, hint) in [
+        ("my-modle", "did you mean my-model?"),
+        ("runs/intnet", "did you mean runs/intent?"),
+        ("runs/other", "the folder runs is there"),
+        ("unheard-of", "spelling of the path"),
+    ] {
+        let stderr = expect(2, &mut hub.command(&format!("convert {name} out"), &[])).stderr;
+        assert!(stderr.contains(hint) && !stderr.contains("HF_TOKEN"), "{stderr}");
+    }
+}

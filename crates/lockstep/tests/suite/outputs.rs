@@ -88,7 +88,7 @@ fn a_tasks_own_output_is_required_whatever_its_type() {
             let negated = patch.op("Neg", &[x]);
             patch.cast(&negated, element.into())
         });
-        assert!(sandbox.run(1, "verify model out").stdout.contains("end_logits: "), "{element}");
+        assert!(sandbox.run(1, "verify model out").stdout.contains("end_logits is beyond"), "{element}");
     }
 }
 

@@ -345,7 +345,9 @@ fn a_gate_fails_an_export_that_scores_under_its_share() {
         sandbox.command("verify @models/bert out --atol 100 --samples a.csv --min-share 0.99").output().unwrap()
     });
     let failed: Vec<_> = gates.filter(|output| !output.status.success()).collect();
-    assert!(failed.len() == 1 && String::from_utf8_lossy(&failed[0].stdout).contains("accuracy is 0.0000, under 0.99"));
+    assert!(
+        failed.len() == 1 && String::from_utf8_lossy(&failed[0].stdout).contains("accuracy is 0, and --min-share 0.99")
+    );
 }
 
 proptest! {

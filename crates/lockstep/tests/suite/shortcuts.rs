@@ -112,7 +112,7 @@ fn a_spoiled_file_fails_in_place_too() {
     bytes[last..].copy_from_slice(&9_f32.to_le_bytes());
     sandbox.write("out/model.onnx", &bytes);
     assert!(lockstep_onnx::with_weights_in_place(&path).is_some());
-    assert!(sandbox.run(1, "verify model out --longest 8").stdout.contains(", 4999]"));
+    assert_eq!(sandbox.report(1, "verify model out --longest 8")["outputs"][0]["worst"]["index"][2], 4999);
 
     // An embedding table with more bytes than its shape needs, which no plain load accepts.
     let rows = |count: i64| Tensor { dims: vec![count, 24], ..Tensor::default() }.encode_to_vec();

@@ -25,7 +25,7 @@ fn version_1_recordings_of_each_layout_pass_a_right_export_and_fail_a_wrong_one(
             assert!(sandbox.run(0, &verify).stdout.contains("pins no precision"));
         }
         sandbox.run(0, &format!("convert model out --no-verify --set {wrong}"));
-        assert!(sandbox.run(1, &verify).stdout.contains("elements are beyond"));
+        assert!(sandbox.run(1, &verify).stdout.contains("is beyond rtol"));
     }
 }
 

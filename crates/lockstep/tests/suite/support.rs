@@ -118,6 +118,15 @@ impl Sandbox {
         self.write("model/model.safetensors", safetensors::serialize(views, None).unwrap());
     }
 
+    /// Changes each weight of `model` that `is_trained` picks by its name, as further training would.
+    pub fn retrain(&self, factor: f32, is_trained: impl Fn(&str) -> bool) {
+        self.edit_weights(|name, _, values| {
+            if is_trained(name) {
+                values.iter_mut().for_each(|value| *value *= factor);
+            }
+        });
+    }
+
     /// Gives `model` matrices as large as a real model's, by a size in its config that no other equals.
     pub fn grow(&self, key: &str, size: usize) {
         let old = self.json("model/config.json")[key].as_u64().unwrap() as usize;
@@ -145,6 +154,16 @@ impl Sandbox {
         expect(code, &mut self.command(line))
     }
 
+    /// What the command prints with `--json`.
+    #[track_caller]
+    pub fn report(&self, code: i32, line: &str) -> Value {
+        serde_json::from_str(&self.run(code, &format!("{line} --json")).stdout).unwrap()
+    }
+
+    pub fn write_lines(&self, name: &str, records: &[Value]) {
+        self.write(name, records.iter().map(|record| format!("{record}\n")).collect::<String>());
+    }
+
     /// The command must be refused as bad input, in words that have all of `named`.
     #[track_caller]
     pub fn refuses(&self, line: &str, named: &[&str]) {
@@ -159,6 +178,22 @@ pub fn expect(code: i32, command: &mut Command) -> Outcome {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert_eq!(output.status.code(), Some(code), "{command:?}\n{stdout}{stderr}");
     Outcome { stdout, stderr }
+}
+
+/// One of the files in `testdata/samples/`.
+pub fn golden(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(testdata(&format!("samples/{name}.json"))).unwrap()).unwrap()
+}
+
+/// Short texts, all different, in the tiny vocabularies' words.
+pub fn sentences(count: usize) -> Vec<String> {
+    let words = ["the", "dog", "ferry", "left", "film", "old", "bridge", "rain", "crew", "enjoyed", "about"];
+    let sentence = |number: usize| {
+        let mut random = ChaCha8Rng::seed_from_u64(number as u64);
+        let picked: Vec<_> = (0..3 + number % 7).map(|_| words[random.random_range(0..words.len())]).collect();
+        format!("{} {number}", picked.join(" "))
+    };
+    (0..count).map(sentence).collect()
 }
 
 /// Every file below a folder, by its path from there.

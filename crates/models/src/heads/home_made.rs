@@ -104,7 +104,7 @@ fn function<'g>(name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
                 "--head names {name}, which is no activation, and the checkpoint has no {name}.weight"
             ))
             .with_hint(
-                "`lockstep inspect` lists the tensors beside the trunk; a step without tensors is one of gelu, \
+                "`lockstep inspect` lists the tensors; a step without tensors is one of gelu, \
                      gelu_new, relu, leaky_relu, silu, sigmoid, tanh, normalize and dropout",
             )
         }),

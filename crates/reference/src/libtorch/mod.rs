@@ -15,7 +15,7 @@ use lockstep_error::{Error, Result};
 use lockstep_graph::Graph;
 use lockstep_interface::{
     Abilities, Arithmetic, Array, Arrays, Backend, Facts, Meaning, ModuleOutput, Port, Reference, Rerun, Stage, Table,
-    TraceNames,
+    TraceNames, WeightSummary,
 };
 use lockstep_wire::{self as wire, Call, Float, Named};
 
@@ -162,6 +162,24 @@ impl Reference for Libtorch {
 
     fn tables(&self) -> Result<Vec<Box<dyn Table>>> {
         Ok(tables::of(&self.graphs, &self.weights).into_iter().map(|table| Box::new(table) as Box<dyn Table>).collect())
+    }
+
+    fn weights(&self) -> Result<Vec<WeightSummary>> {
+        let mut seen = BTreeSet::new();
+        let names = self.graphs.values().flat_map(Graph::weights).map(|(name, _)| name);
+        let mut summaries = Vec::new();
+        for name in names.filter(|name| seen.insert(*name)) {
+            let tensor = self.weights.require(name)?;
+            let (reader, mut summary) = (tensor.reader()?, WeightSummary::new(name, tensor.shape.clone()));
+            let mut block = vec![0.0; WeightSummary::BLOCK.min(tensor.count())];
+            for start in (0..tensor.count()).step_by(WeightSummary::BLOCK) {
+                let block = &mut block[..WeightSummary::BLOCK.min(tensor.count() - start)];
+                reader.read(start, block)?;
+                summary.add(block);
+            }
+            summaries.push(summary);
+        }
+        Ok(summaries)
     }
 
     fn describe(&self) -> String {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lockstep_checkpoint::Json;
-use lockstep_interface::Stage;
+use lockstep_interface::{Stage, WeightSummary};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize)]
@@ -13,7 +13,13 @@ pub(super) enum Request<'a> {
     Load { source: &'a ModelSource, threads: Option<usize> },
     Run(Run<'a>),
     Tables,
+    Weights,
     Tokenize(&'a Tokenize),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Weights {
+    pub weights: Vec<WeightSummary>,
 }
 
 /// Where Python gets its model.

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use lockstep_error::{Error, ErrorKind, Result};
 use lockstep_interface::{
     Abilities, Arithmetic, Array, Arrays, Backend, Interface, Meaning, ModuleOutput, Port, Reference, Rerun, Stage,
-    Table, TraceNames, names,
+    Table, TraceNames, WeightSummary, names,
 };
 use ndarray::{ArcArray, Ix2};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -21,7 +21,7 @@ pub use binding::is_by_product;
 use binding::{Binding, Matched, Returned};
 pub use connection::Connection;
 pub(crate) use connection::keep_connections;
-use messages::{Arguments, Conventions, Ran, Request, Run, Tokenized, Traced};
+use messages::{Arguments, Conventions, Ran, Request, Run, Tokenized, Traced, Weights};
 pub use messages::{Described, ModelSource, Pretrained, Tokenize, TokenizedRow};
 pub use process::stop_all;
 
@@ -245,6 +245,11 @@ impl Reference for PythonModel {
             tables.push(Box::new(Embedding { name, values, stages }));
         }
         Ok(tables)
+    }
+
+    fn weights(&self) -> Result<Vec<WeightSummary>> {
+        let reply = self.model.connection.call::<Weights>(&Request::Weights, &Arrays::new())?;
+        Ok(reply.map_err(|raised| raised.into_error("reading the weights"))?.0.weights)
     }
 
     fn describe(&self) -> String {

@@ -15,6 +15,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use lockstep_error::{Error, Result};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Text;
@@ -46,7 +47,7 @@ pub struct SampleFile {
     pub pipe_copy: PipeCopy,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub text: Text,
     /// As the file has it, or null. A question's is the list of its answers.

@@ -27,12 +27,14 @@ impl Text {
     }
 }
 
-/// A row of tokens, without padding.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// A row of tokens, without padding. Only what scoring needs of it is serialized.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Encoded {
     pub ids: Vec<u32>,
+    #[serde(skip)]
     pub type_ids: Vec<u32>,
     /// Marks the tokens that the tokenizer put around the text, such as `[CLS]`.
+    #[serde(skip)]
     pub special: Vec<bool>,
     pub truncated: bool,
 }
@@ -168,7 +170,7 @@ impl Tokenizer {
         Ok(Encoded::new(&guarded(|| self.inner.post_process(first, second, true))?, truncated))
     }
 
-    fn truncation_side(&self) -> TruncationDirection {
+    pub(super) fn truncation_side(&self) -> TruncationDirection {
         if self.truncates_left() { TruncationDirection::Left } else { TruncationDirection::Right }
     }
 }

@@ -16,6 +16,7 @@ mod overrides;
 mod pipeline;
 mod sentence;
 mod sentencepiece;
+mod spelling;
 mod stream;
 mod vocabulary;
 mod windows;

@@ -1,7 +1,5 @@
 //! Splits a question's context into overlapping windows.
 
-use std::ops::Range;
-
 use lockstep_error::{Error, Result};
 use tokenizers::TruncationDirection;
 
@@ -24,7 +22,9 @@ pub struct Window {
     /// Where in the row the context starts.
     pub start: usize,
     /// The bytes of the context that each of its tokens here stands for.
-    pub spans: Vec<Range<usize>>,
+    pub spans: Vec<(usize, usize)>,
+    /// The number of the word that each is part of.
+    pub words: Vec<Option<u32>>,
 }
 
 impl Tokenizer {
@@ -49,12 +49,12 @@ impl Tokenizer {
 
         let mut windows = Vec::new();
         for piece in [context].into_iter().chain(later_pieces) {
-            let spans = piece.get_offsets().iter().map(|&(from, to)| from..to).collect();
+            let (spans, words) = (piece.get_offsets().to_vec(), piece.get_word_ids().to_vec());
             let row = self.add_special_tokens(question.clone(), Some(piece), truncated)?;
             let mut text_positions = (0..row.ids.len()).filter(|&position| !row.special[position]);
             // An empty context has no start, and no span to find there.
             let start = text_positions.nth(question.len()).unwrap_or(row.ids.len());
-            windows.push(Window { row, start, spans });
+            windows.push(Window { row, start, spans, words });
         }
         Ok(windows)
     }

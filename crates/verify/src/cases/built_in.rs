@@ -173,7 +173,7 @@ impl<'p> BuiltIn<'p> {
             rows[1].attention_mask[at] = 0;
         }
         rows[2].attention_mask.fill(0);
-        self.add(Draft { ending: Ending::Token, ..Draft::new("masks with holes", CaseKind::Holes, rows) })
+        self.add(Draft { ending: Ending::Token, ..Draft::new("gaps in the mask", CaseKind::Holes, rows) })
     }
 
     /// As when a service pads every text to one length. Where the length is fixed, the ragged rows already show this.
@@ -256,7 +256,7 @@ impl<'p> BuiltIn<'p> {
         if length > 8 && self.plan.allows(CaseKind::Holes) {
             row.attention_mask[length - 6..length - 4].fill(0);
         }
-        let draft = Draft::new("the longest", CaseKind::Longest, vec![row]);
+        let draft = Draft::new("the longest text", CaseKind::Longest, vec![row]);
         self.add(Draft { decoder_tokens: length, ending: Ending::TokenAndChunk, ..draft })
     }
 

@@ -14,6 +14,7 @@ const MAX_FIXED_ROWS: usize = 4096;
 /// Tokens that an encoder-decoder generates for each of the user's texts.
 const USERS_GREEDY_STEPS: usize = 2;
 
+#[derive(Clone)]
 pub struct Plan<'a> {
     pub(crate) interface: &'a Interface,
     pub(crate) tokenizer: Option<&'a Tokenizer>,
@@ -61,6 +62,18 @@ impl<'a> Plan<'a> {
         tokenizer: Option<&'a Tokenizer>,
         settings: &'a Settings,
     ) -> Result<Self> {
+        let mut plan = Self::without_cases(interface, declared, tokenizer, settings)?;
+        plan.make_cases()?;
+        Ok(plan)
+    }
+
+    /// One that only batches the user's texts.
+    pub fn without_cases(
+        interface: &'a Interface,
+        declared: &'a Declared,
+        tokenizer: Option<&'a Tokenizer>,
+        settings: &'a Settings,
+    ) -> Result<Self> {
         let (facts, fixed) = (&interface.facts, FixedAxes::of(interface.task, declared.ids()));
         let usable = facts.positions.unwrap_or(MAX_TOKENS).min(MAX_TOKENS);
         let fixed_rows = fixed.rows.unwrap_or(1).saturating_mul(fixed.choices.unwrap_or(1));
@@ -93,8 +106,14 @@ impl<'a> Plan<'a> {
             rejected: Vec::new(),
         };
         plan.has_text = plan.is_fed_text();
-        plan.make_cases()?;
         Ok(plan)
+    }
+
+    /// The cases that other `settings` would give.
+    pub(crate) fn cases_under(&self, settings: &Settings) -> Result<Vec<Case>> {
+        let mut plan = Plan { settings, ..self.clone() };
+        plan.make_cases()?;
+        Ok(plan.cases)
     }
 
     /// Makes them anew, as after a change of the limit.
@@ -223,8 +242,12 @@ impl<'a> Plan<'a> {
         self.tokenizer.ok_or_else(missing)
     }
 
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        self.require_tokenizer()?.check_ids(ids, self.interface.facts.vocabulary)
+    }
+
     pub(crate) fn users_row(&self, encoded: &Encoded) -> Result<TokenRow> {
-        self.require_tokenizer()?.check_ids(&encoded.ids, self.interface.facts.vocabulary)?;
+        self.check_ids(&encoded.ids)?;
         if encoded.ids.is_empty() {
             return Err(Error::input("the text has no tokens"));
         }
@@ -232,12 +255,17 @@ impl<'a> Plan<'a> {
     }
 
     /// The user's rows as a service would feed them: padded on the tokenizer's side, and through the cache.
-    pub(crate) fn users_cases(&self, name: &str, rows: Vec<TokenRow>) -> Result<Vec<Case>> {
+    ///
+    /// An encoder-decoder's decoder is fed the rows' `targets`. If all are empty, it generates a few tokens.
+    pub(crate) fn users_cases(&self, name: &str, rows: Vec<TokenRow>, targets: &[&[u32]]) -> Result<Vec<Case>> {
         let side = self.users_padding_side();
         let shortest = rows.iter().map(TokenRow::len).min().unwrap_or(0);
-        let mut cases = Vec::new();
+        let (mut cases, mut targets) = (Vec::new(), targets.iter().copied());
         for mut tokens in self.batches(rows, self.fixed.choices.unwrap_or(1), side)? {
-            if self.interface.has_encoder() {
+            let targets: Vec<_> = targets.by_ref().take(tokens.shape()[0]).collect();
+            if targets.iter().any(|target| !target.is_empty()) {
+                self.feed_targets(&mut tokens, &targets)?;
+            } else if self.interface.has_encoder() {
                 tokens.greedy_steps = USERS_GREEDY_STEPS.min(self.room_after(1));
             } else if self.can_split() {
                 // One call takes a single token that is real in every row. Any after it are a chunk.
@@ -252,6 +280,18 @@ impl<'a> Plan<'a> {
         Ok(cases)
     }
 
+    /// Has the decoder predict each token of its row's target. What follows a shorter one is never read.
+    fn feed_targets(&self, tokens: &mut TokenCase, targets: &[&[u32]]) -> Result<()> {
+        let longest = targets.iter().map(|target| target.len()).max().unwrap_or(0);
+        for column in 1..longest {
+            let token = |row: usize| targets.get(row).and_then(|target| target.get(column - 1)).copied();
+            let rows = 0..tokens.batch.rows().len();
+            tokens.batch.push(&rows.map(|row| token(row).unwrap_or(self.pad_token).into()).collect::<Vec<_>>())?;
+        }
+        tokens.split_at(&Vec::from_iter(self.can_split().then_some(longest - 1)));
+        Ok(())
+    }
+
     /// The tokenizer's, unless that is switched off.
     fn users_padding_side(&self) -> Side {
         let prefers_left = self.tokenizer.is_some_and(Tokenizer::pads_left) || !self.allows(CaseKind::RightPadding);
@@ -263,7 +303,7 @@ impl<'a> Plan<'a> {
             let encoded = self.require_tokenizer()?.encode(&Text::single(text), Some(self.limit))?;
             self.truncated += usize::from(encoded.truncated);
             let row = self.users_row(&encoded).map_err(|error| error.within(format!("--text {text:?}")))?;
-            for mut case in self.users_cases(&format!("text {}", at + 1), vec![row])? {
+            for mut case in self.users_cases(&format!("text {}", at + 1), vec![row], &[])? {
                 case.text = Some(text.clone());
                 self.cases.push(case);
             }

@@ -41,7 +41,7 @@ impl Plan<'_> {
         }
         // The decoder's own cases take the first case's inputs.
         if let Some(first) = cases.first().cloned() {
-            for (name, kind) in [("generation", CaseKind::Cache), ("the longest", CaseKind::Longest)] {
+            for (name, kind) in [("generation", CaseKind::Cache), ("the longest text", CaseKind::Longest)] {
                 cases.extend(self.allows(kind).then(|| Case { name: name.into(), kind, ..first.clone() }));
             }
         }

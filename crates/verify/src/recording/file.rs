@@ -33,6 +33,8 @@ impl Recording {
             ("value", view(Dtype::F32, vec![self.values.len()], bytemuck::cast_slice(&self.values))?),
             ("summary", view(Dtype::F32, vec![summaries.len(), 5], bytemuck::cast_slice(&summaries))?),
             ("table", view(Dtype::F32, vec![tables.len(), 2], bytemuck::cast_slice(&tables))?),
+            ("samples", view(Dtype::U8, vec![self.chunks.len()], &self.chunks)?),
+            ("decision", view(Dtype::F32, vec![self.decisions.len()], bytemuck::cast_slice(&self.decisions))?),
         ];
         for ((name, array), bytes) in given.iter().zip(&given_bytes) {
             tensors.push((name, view(View::dtype(array), Array::shape(array).into(), bytes)?));
@@ -108,6 +110,8 @@ impl Recording {
             exact: values.iter().map(|&value| value.into()).collect(),
             values,
             summaries: elements(tensors, "summary")?.into_iter().map(Summary::from_array).collect(),
+            chunks: elements_if_any(tensors, "samples")?,
+            decisions: elements_if_any(tensors, "decision")?,
         })
     }
 
@@ -127,7 +131,7 @@ impl Recording {
                 .all(|each| each.case.fits(interface) && each.outputs.iter().all(|output| self.holds(output)))
     }
 
-    fn holds(&self, output: &RecordedOutput) -> bool {
+    pub(super) fn holds(&self, output: &RecordedOutput) -> bool {
         let count = output.shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length));
         let is_inside = |&index: &u32| Some(index as usize) < count;
         self.indices.get(output.kept.clone()).is_some_and(|kept| kept.iter().all(is_inside))
@@ -141,6 +145,10 @@ fn input_prefix(case: usize) -> String {
 
 pub fn elements<T: bytemuck::Pod>(tensors: &SafeTensors<'_>, name: &str) -> Result<Vec<T>> {
     Ok(bytemuck::pod_collect_to_vec(tensors.tensor(name).map_err(damaged)?.data()))
+}
+
+fn elements_if_any<T: bytemuck::Pod>(tensors: &SafeTensors<'_>, name: &str) -> Result<Vec<T>> {
+    if tensors.names().contains(&name) { elements(tensors, name) } else { Ok(Vec::new()) }
 }
 
 pub fn damaged(cause: impl Display) -> Error {

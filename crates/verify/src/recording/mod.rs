@@ -6,16 +6,17 @@ mod file;
 mod pinned;
 mod record;
 mod replay;
+mod samples;
 mod v1;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use lockstep_interface::{Interface, Rerun};
+use lockstep_interface::{Interface, Rerun, WeightSummary};
 use serde::{Deserialize, Serialize};
 
 use crate::measure::FiniteRange;
-use crate::report::Untried;
+use crate::report::{FileHash, Untried};
 use crate::tables::TableDigest;
 use crate::{Case, CaseKind};
 pub use pinned::Pinned;
@@ -29,6 +30,10 @@ pub struct Recording {
     /// Of each kept element, the f64 result. From version 2 on, that is also what `values` holds.
     exact: Vec<f64>,
     summaries: Vec<Summary>,
+    /// A line of JSON for each chunk of samples. They are parsed one at a time, so that many samples cost little memory.
+    chunks: Vec<u8>,
+    /// The values of the reference's decisions on the samples.
+    decisions: Vec<f32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +52,12 @@ struct Header {
     rerun: Rerun,
     left_out: Vec<String>,
     tables: Vec<TableDigest>,
+    #[serde(default)]
+    weights: Vec<WeightSummary>,
     cases: Vec<RecordedCase>,
+    /// The file that the samples came from.
+    #[serde(default)]
+    samples_file: Option<FileHash>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +110,18 @@ impl Recording {
 
     pub fn untried(&self) -> &[Untried] {
         &self.header.untried
+    }
+
+    pub fn has_samples(&self) -> bool {
+        !self.chunks.is_empty()
+    }
+
+    pub fn samples_file(&self) -> Option<&FileHash> {
+        self.header.samples_file.as_ref()
+    }
+
+    pub fn skipped(&self) -> &[CaseKind] {
+        &self.header.skipped
     }
 
     pub fn pinned(&self) -> &Pinned {

@@ -18,9 +18,11 @@ use crate::{Case, LiveCheck, Tolerance};
 /// How many elements are sampled from one call's output for each token: the task's own, and each cache or layer.
 const SAMPLED: usize = 8192;
 const SAMPLED_OF_LAYER: usize = 128;
+/// How many are kept for each sample, of the outputs that decide it.
+const SAMPLED_OF_SAMPLE: usize = 32;
 
-struct Recorder {
-    recording: Recording,
+pub(super) struct Recorder {
+    pub recording: Recording,
     random: ChaCha8Rng,
     /// The outputs of which every column has been kept once.
     covered: BTreeSet<(Stage, String)>,
@@ -45,7 +47,9 @@ impl Recording {
             rerun,
             left_out,
             tables: tables.iter().map(|table| TableDigest::of(table.as_ref())).collect::<Result<_>>()?,
+            weights: check.reference.weights()?,
             cases: Vec::new(),
+            samples_file: None,
         };
         let mut recorder = Recorder {
             recording: Self {
@@ -54,18 +58,15 @@ impl Recording {
                 values: Vec::new(),
                 exact: Vec::new(),
                 summaries: Vec::new(),
+                chunks: Vec::new(),
+                decisions: Vec::new(),
             },
             random: ChaCha8Rng::seed_from_u64(check.plan.settings.seed),
             covered: BTreeSet::new(),
         };
         // A group at a time, so that whole outputs do not pile up over many texts.
         for group in groups(&mut check.plan.cases.clone()) {
-            let singles = check.run_reference(group, Arithmetic::Single)?;
-            let doubles = unless_rejected(check.run_reference(group, Arithmetic::Double))?.unwrap_or_else(|| {
-                let notes = &mut recorder.recording.header.notes;
-                notes.extend((!notes.iter().any(|note| note == NO_F64)).then(|| NO_F64.into()));
-                singles.iter().map(|steps| steps.iter().map(widened).collect()).collect()
-            });
+            let [singles, doubles] = recorder.run(&mut check, group)?;
             for ((case, singles), doubles) in group.iter().zip(&singles).zip(&doubles) {
                 let mut outputs = Vec::new();
                 for (step, (single, double)) in singles.iter().zip(doubles).enumerate() {
@@ -76,12 +77,33 @@ impl Recording {
                 recorder.recording.header.cases.push(RecordedCase { case: case.clone(), outputs });
             }
         }
+        if let Some(samples) = &check.plan.settings.samples {
+            recorder.add_samples(&mut check, samples)?;
+        }
         Ok(recorder.recording)
     }
 }
 
 impl Recorder {
-    fn keep(&mut self, case: &Case, step: usize, port: &Port, single: &Step, double: &Step) -> Result<RecordedOutput> {
+    /// Each case's steps in f32, and then in f64.
+    pub fn run(&mut self, check: &mut LiveCheck<'_>, cases: &mut [Case]) -> Result<[Vec<Vec<Step>>; 2]> {
+        let singles = check.run_reference(cases, Arithmetic::Single)?;
+        let doubles = unless_rejected(check.run_reference(cases, Arithmetic::Double))?.unwrap_or_else(|| {
+            let notes = &mut self.recording.header.notes;
+            notes.extend((!notes.iter().any(|note| note == NO_F64)).then(|| NO_F64.into()));
+            singles.iter().map(|steps| steps.iter().map(widened).collect()).collect()
+        });
+        Ok([singles, doubles])
+    }
+
+    pub fn keep(
+        &mut self,
+        case: &Case,
+        step: usize,
+        port: &Port,
+        single: &Step,
+        double: &Step,
+    ) -> Result<RecordedOutput> {
         let unrecordable = |why| Error::input(format!("the model's {} {why} with {}", port.name, case.name));
         let (shape, exact) = (single.output(&port.name)?.shape(), double.doubles(&port.name)?);
         if u32::try_from(exact.len()).is_err() {
@@ -97,7 +119,9 @@ impl Recorder {
         // An output with one vector for each text is small, and decides the most.
         let is_kept_whole = shape.len() <= 2;
         let mut indices = BTreeSet::new();
-        if is_kept_whole {
+        if case.is_batch_of_samples {
+            indices.extend(self.sample(&positions, SAMPLED_OF_SAMPLE * case.shape[0]));
+        } else if is_kept_whole {
             indices.extend(positions.array_indices());
         } else {
             indices
@@ -114,7 +138,7 @@ impl Recorder {
             recording.values.push(values[index]);
             recording.exact.push(values[index].into());
         }
-        if !is_kept_whole && !port.meaning.is_per_layer() {
+        if !is_kept_whole && !port.meaning.is_per_layer() && !case.is_batch_of_samples {
             let selected = positions.select(&values);
             recording
                 .summaries

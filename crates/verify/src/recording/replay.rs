@@ -4,20 +4,30 @@ use std::borrow::Cow;
 
 use lockstep_error::Result;
 use lockstep_interface::{Backend, Meaning, Port, Positions, Vector};
+use lockstep_text::Tokenizer;
 
 use super::file::damaged;
 use super::{RecordedOutput, Recording, Summary};
 use crate::cases::Step;
 use crate::check::{not_finite_mismatch, wrong_shape};
 use crate::findings::{Findings, Outcome};
+use crate::gates::Gates;
 use crate::judge::Rule;
 use crate::measure::{self, CLEAR_MARGIN, Comparison, Decisions, FiniteRange, Measurement};
-use crate::report::Report;
-use crate::{CaseKind, Settings, Subject, diagnose, tables};
+use crate::report::{Blame, Report};
+use crate::{Case, CaseKind, Settings, Subject, diagnose, remedies, tables};
 
 impl Recording {
-    pub fn check(&self, subject: Subject<'_>, settings: &Settings, report: &mut Report) -> Result<()> {
+    /// The `tokenizer` only spells out the tokens of samples that changed.
+    pub fn check(
+        &self,
+        subject: Subject<'_>,
+        tokenizer: Option<&Tokenizer>,
+        settings: &Settings,
+        report: &mut Report,
+    ) -> Result<()> {
         let header = &self.header;
+        let gates = Gates::new(&header.interface, settings, self.has_samples(), true)?;
         let mut settings = settings.clone();
         settings.skip.retain(|kind| !header.skipped.contains(kind));
         settings.skip.splice(..0, header.skipped.iter().copied());
@@ -25,6 +35,7 @@ impl Recording {
         report.notes.extend(header.notes.iter().cloned());
         report.untried.clone_from(&header.untried);
         report.rerun = header.rerun;
+        report.samples_file.clone_from(&header.samples_file);
         report.left_out.clone_from(&header.left_out);
         tables::check(&header.tables, subject, &settings, report)?;
 
@@ -33,47 +44,86 @@ impl Recording {
             Ok(mut export) => {
                 findings.report.provider.clone_from(&export.placement);
                 self.replay(&mut export, &settings, &mut findings)?;
+                self.replay_samples(&mut export, tokenizer, &settings, &mut findings)?;
             }
             Err(error) => return diagnose::load_failure(error, &mut findings),
         }
-        if findings.conclude().is_some() {
-            report.blame = Some(diagnose::blame(subject, |other| self.passes(other, subject, &settings))?);
-            report.condition = diagnose::condition(report);
-            report
-                .notes
-                .push("to find the module that diverges, verify against the model in place of the recording".into());
+        let failure = findings.conclude();
+        gates.apply(subject.precisions.whole, report)?;
+        let Some(failure) = failure else {
+            return diagnose::require_same_weights(|| Ok(header.weights.clone()), subject, report);
+        };
+
+        let passes = |other: &mut dyn Backend| self.passes(other, subject, &settings, failure.case.is_batch_of_samples);
+        report.blame = Some(diagnose::blame(subject, passes)?);
+        report.condition = diagnose::condition(report);
+        if report.blame == Some(Blame::Graph) && failure.output.is_some() {
+            diagnose::compare_weights(&header.weights, subject, report)?;
         }
+        if report.blame != Some(Blame::Weights) {
+            // A recorded case stays as it is, so every kind that fails must go.
+            let covers_all =
+                |kinds: &Vec<CaseKind>| report.cases.iter().all(|case| case.passed || kinds.contains(&case.kind));
+            let kinds = remedies::skips_to_try(report).into_iter().find(covers_all);
+            report.advice.extend(kinds.map(|kinds| remedies::skip_advice(&kinds)));
+        }
+        remedies::advise_on_outputs(report, &settings, subject.precisions.whole);
         Ok(())
     }
 
-    fn passes(&self, export: &mut dyn Backend, subject: Subject<'_>, settings: &Settings) -> Result<bool> {
+    fn passes(
+        &self,
+        export: &mut dyn Backend,
+        subject: Subject<'_>,
+        settings: &Settings,
+        with_samples: bool,
+    ) -> Result<bool> {
         let mut scratch = Report::default();
         let mut findings = Findings::new(&self.header.interface, settings, subject, &mut scratch)?;
         self.replay(export, settings, &mut findings)?;
+        if with_samples {
+            self.replay_samples(export, None, settings, &mut findings)?;
+        }
         Ok(findings.conclude().is_none())
     }
 
     fn replay<'a>(&'a self, export: &mut dyn Backend, settings: &Settings, findings: &mut Findings<'a>) -> Result<()> {
         for recorded in self.header.cases.iter().filter(|recorded| settings.allows(recorded.case.kind)) {
             let steps = findings.run_export(&mut recorded.case.clone(), export);
-            let mut outcomes = Vec::new();
-            for output in &recorded.outputs {
-                // The graph failed, or its signature lacks the output. Either is in the report already.
-                let Some(step) = steps.get(output.step).filter(|step| step.outputs.contains_key(&output.name)) else {
-                    continue;
-                };
-                let stage = step.call.stage;
-                let port = self.header.interface.ports(stage)?.output(&output.name);
-                let port = port.ok_or_else(|| damaged(format!("{} is not among its outputs", output.name)))?;
-                let measured = self.measure(output, port, step, settings, &findings.rule(stage, port))?;
-                outcomes.push(Outcome { step: output.step, stage, port, measured });
-            }
+            let outcomes = self.measure_case(&recorded.case, &recorded.outputs, &steps, settings, findings)?;
             if recorded.case.kind == CaseKind::Plain {
                 findings.set_baselines(&outcomes);
             }
             findings.add(&recorded.case, outcomes);
         }
         Ok(())
+    }
+
+    /// `steps` are the export's.
+    pub(super) fn measure_case<'a>(
+        &'a self,
+        case: &Case,
+        outputs: &[RecordedOutput],
+        steps: &[Step],
+        settings: &Settings,
+        findings: &Findings<'a>,
+    ) -> Result<Vec<Outcome<'a>>> {
+        let mut outcomes = Vec::new();
+        for output in outputs {
+            // The graph failed, or its signature lacks the output. Either is in the report already.
+            let Some(step) = steps.get(output.step).filter(|step| step.outputs.contains_key(&output.name)) else {
+                continue;
+            };
+            let stage = step.call.stage;
+            let port = self.header.interface.ports(stage)?.output(&output.name);
+            let port = port.ok_or_else(|| damaged(format!("{} is not among its outputs", output.name)))?;
+            let mut measured = self.measure(output, port, step, settings, &findings.rule(stage, port))?;
+            if let Ok(found) = &mut measured {
+                found.is_batch_of_samples = case.is_batch_of_samples;
+            }
+            outcomes.push(Outcome { step: output.step, stage, port, measured });
+        }
+        Ok(outcomes)
     }
 
     /// The inner error is the export's fault.

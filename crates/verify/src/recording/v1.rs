@@ -94,6 +94,8 @@ pub fn migrate(header: Value, tensors: &SafeTensors<'_>) -> Result<Recording> {
             companions: json!({"tokenizer": old.tokenizer}),
         },
         skipped: old.skipped,
+        weights: Vec::new(),
+        samples_file: None,
         notes: vec![
             "this recording has format version 1: it pins no precision, and holds too little to notice a fault in one \
              class or one row of a table; `lockstep record` makes a new one"
@@ -106,7 +108,7 @@ pub fn migrate(header: Value, tensors: &SafeTensors<'_>) -> Result<Recording> {
         cases: cases.collect::<Result<_>>()?,
     };
     let (indices, values, exact) = (elements(tensors, "index")?, elements(tensors, "f32")?, elements(tensors, "f64")?);
-    Ok(Recording { header, indices, values, exact, summaries: Vec::new() })
+    Ok(Recording { header, indices, values, exact, summaries: Vec::new(), chunks: Vec::new(), decisions: Vec::new() })
 }
 
 fn migrate_interface(InterfaceV1 { task, facts, inputs, caches, outputs }: InterfaceV1) -> Interface {
@@ -173,7 +175,12 @@ fn migrate_case(old: CaseV1, entries: Vec<EntryV1>, task: Task) -> Result<Record
         return Err(damaged("a case's steps do not fit its rows"));
     }
     tokens.steps = old.steps;
-    let mut case = Case::of_tokens(&old.name, old.kind, tokens);
+    let name = match old.name.as_str() {
+        "masks with holes" => "gaps in the mask",
+        "the longest" => "the longest text",
+        name => name,
+    };
+    let mut case = Case::of_tokens(name, old.kind, tokens);
     case.text = old.text;
 
     let output = |entry: EntryV1| RecordedOutput {

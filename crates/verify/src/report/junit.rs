@@ -18,7 +18,9 @@ pub fn render(rows: &[Row]) -> Result<String, String> {
         let mut case = TestCase::new(printable(&row.name), status);
         case.set_classname("lockstep").set_time(Duration::try_from_secs_f64(row.seconds).unwrap_or_default());
         if let Some(report) = &row.report {
-            case.status.set_description(report.findings().join("\n"));
+            case.status.set_description(
+                [report.findings(), report.advice.iter().map(|line| printable(line)).collect()].concat().join("\n"),
+            );
             case.set_system_out(report.to_string());
         }
         case

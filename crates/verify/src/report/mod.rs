@@ -1,25 +1,30 @@
 //! What a check found, and its forms: text, JSON, JUnit XML, Markdown and HTML.
 
+mod figures;
+mod hashes;
 mod html;
 mod junit;
 mod markdown;
+mod matrix;
+mod sentences;
 mod text;
+mod words;
 
 use std::collections::BTreeMap;
 
 use lockstep_interface::{Precision, Rerun, Task};
-pub use lockstep_metrics::Both;
+pub use lockstep_metrics::{Both, ChangedSample};
 pub use lockstep_session::Placement;
 use lockstep_session::{Level, Runtime};
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-pub use text::printable;
+pub use figures::{Criterion, Figure, Gate, Limit};
+pub use hashes::FileHash;
+pub use matrix::{Format, Row, Status, VERSION, all_passed, tally};
+pub use words::{count, excerpt, list, number, printable, with_digits};
 
 use crate::{Case, CaseKind};
-
-/// The version of the JSON form. Fields may be added within a version.
-const VERSION: u32 = 1;
 
 /// The verdict on one export, and all that it rests on.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -31,10 +36,18 @@ pub struct Report {
     pub model: String,
     /// As the user named it.
     pub export: String,
+    /// The export's files, where their hashes were asked for.
+    pub export_files: Vec<FileHash>,
+    /// The same for the samples, unless they came from a pipe.
+    pub samples_file: Option<FileHash>,
+    /// The same for the recording, if that is the reference.
+    pub recording_file: Option<FileHash>,
     /// The task's conventional name.
     pub task: String,
     /// `fp32`, `fp16` or `int8`: the type whose rule it was judged by.
     pub precision: String,
+    /// The rule in words.
+    pub rule: String,
     /// What applied in place of the default tolerances and let more pass, such as "the int8 rule".
     pub looser_rules: Vec<String>,
     /// What computed the reference.
@@ -70,6 +83,10 @@ pub struct Report {
     pub condition: Option<String>,
     /// Whose fault a failure is.
     pub blame: Option<Blame>,
+    /// After a failure of the graph, how the export's weights compare with the model's.
+    pub weights: Option<Weights>,
+    /// What could be done about a failure.
+    pub advice: Vec<String>,
     /// The inputs of the smallest case that fails.
     pub failing_case: Option<Case>,
     /// The error at each module, where it was measured.
@@ -78,10 +95,16 @@ pub struct Report {
     pub samples: usize,
     /// How many texts and samples were cut to fit the model.
     pub truncated: usize,
-    /// How alike the sides decide, from 0 to 1.
+    /// How alike the sides decide.
     pub agreement: BTreeMap<String, f64>,
     /// Each side's scores against the samples' labels.
     pub metrics: BTreeMap<String, Both>,
+    /// Each bound on a metric or an agreement, passed or not.
+    pub gates: Vec<Gate>,
+    /// On how many samples the sides decide differently.
+    pub changed: usize,
+    /// Up to 50 of those, worst first.
+    pub changed_samples: Vec<ChangedSample>,
     /// Where a folder holds several exports, the report on each. The other fields then repeat the first that fails, or
     /// else the first.
     pub files: Vec<Report>,
@@ -98,6 +121,13 @@ pub struct OutputReport {
     pub(crate) group: Option<String>,
     /// Whether it is in parity.
     pub passed: bool,
+    /// The figure that decided that.
+    pub decided_by: Option<Figure>,
+    /// The case that it is from.
+    pub decided_in: Option<String>,
+    /// The root mean square of the reference's values in the first case.
+    #[serde(skip)]
+    pub(crate) size: f64,
     /// How many elements were compared.
     pub compared: u64,
     /// How many of them are beyond the tolerance.
@@ -186,12 +216,44 @@ pub struct Untried {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Divergence {
-    /// transformers' path of the module; or an output's name, if no module before it diverges.
+    /// transformers' path of the module; or an output's name, if no module before it diverges. Within a `range`, it is
+    /// the likeliest.
     pub module: String,
     /// In another tool's export, the value that comes nearest to the module's.
     pub node: Option<String>,
     /// The case that shows it.
     pub case: String,
+    /// Where the export has no values to match some modules with, the range that the fault is in.
+    pub range: Option<ModuleRange>,
+}
+
+/// A stretch of a model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ModuleRange {
+    /// The last module before it that agrees, if any does.
+    pub after: Option<String>,
+    /// The first module or output that does not.
+    pub until: String,
+}
+
+/// How an export's weights compare with the model's.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Weights {
+    /// How many the model has. It is zero for a recording that does not know them.
+    pub total: usize,
+    /// How many of them could be found in the export. Quantized ones cannot.
+    pub compared: usize,
+    /// The names of those that differ.
+    pub differing: Vec<String>,
+}
+
+impl Weights {
+    #[doc(hidden)]
+    pub fn are_all_compared(&self) -> bool {
+        self.total > 0 && self.compared == self.total
+    }
 }
 
 /// What running a failing case on the CPU, and without ONNX Runtime's optimisations, showed.
@@ -201,6 +263,8 @@ pub struct Divergence {
 pub enum Blame {
     /// It still fails.
     Graph,
+    /// It still fails, and some of its weights are not the model's.
+    Weights,
     /// It passes without optimisations.
     Optimiser,
     /// It passes on the CPU.
@@ -221,6 +285,8 @@ pub struct Layer {
     pub module: String,
     /// The norm of the difference over the norm of the reference's value.
     pub error: f64,
+    /// The error up to which a module counts as right, in the export's type.
+    pub allowance: f64,
 }
 
 impl Report {
@@ -253,97 +319,4 @@ impl Report {
         self.passed = false;
         self.problems.push(problem);
     }
-}
-
-/// One line of a matrix of checks.
-#[derive(Clone, Debug, Serialize)]
-pub struct Row {
-    pub name: String,
-    pub status: Status,
-    pub seconds: f64,
-    /// Why it has that status, in a line.
-    pub message: String,
-    pub report: Option<Report>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Status {
-    Passed,
-    Failed,
-    /// It could not be checked.
-    Error,
-    /// Its model is optional, and could not be fetched.
-    Skipped,
-}
-
-impl Row {
-    pub fn of(name: String, report: Report, seconds: f64) -> Self {
-        let status = if report.passed { Status::Passed } else { Status::Failed };
-        Self { name, status, seconds, message: report.headline(), report: Some(report) }
-    }
-
-    /// This row, or where its folder holds several exports, one for each. [`Format::render`] does this itself.
-    pub fn all_of(&self) -> Vec<Self> {
-        let files = self.report.as_ref().map_or(&[][..], |report| &report.files);
-        let row = |file: &Report| {
-            let name = format!("{}: {}", self.name, file.export);
-            Self::of(name, file.clone(), self.seconds / files.len() as f64)
-        };
-        if files.is_empty() { vec![self.clone()] } else { files.iter().map(row).collect() }
-    }
-}
-
-/// A form that a report file can take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-pub enum Format {
-    Json,
-    Xml,
-    Md,
-    Html,
-}
-
-impl Format {
-    /// With `lone`, the JSON of the only row's report stands at the top level.
-    pub fn render(self, rows: &[Row], lone: bool) -> lockstep_error::Result<String> {
-        #[derive(Serialize)]
-        struct Versioned<T> {
-            version: u32,
-            #[serde(flatten)]
-            content: T,
-        }
-        let json = |content: serde_json::Value| {
-            serde_json::to_string_pretty(&Versioned { version: VERSION, content }).map_err(|cause| cause.to_string())
-        };
-        let by_file: Vec<_> = rows.iter().flat_map(Row::all_of).collect();
-        let rendered = match (self, rows) {
-            (Self::Json, [only]) if lone => json(serde_json::json!(only.report)),
-            (Self::Json, _) => json(serde_json::json!({"passed": all_passed(rows), "rows": rows})),
-            (Self::Xml, _) => junit::render(&by_file),
-            (Self::Md, _) => Ok(markdown::render(&by_file)),
-            (Self::Html, _) => html::render(&by_file),
-        };
-        rendered.map_err(lockstep_error::Error::environment)
-    }
-}
-
-/// Skipped rows neither pass nor fail, but a matrix of nothing else has not passed. A shard without rows has.
-pub fn all_passed(rows: &[Row]) -> bool {
-    (rows.is_empty() || rows.iter().any(|row| row.status == Status::Passed))
-        && rows.iter().all(|row| matches!(row.status, Status::Passed | Status::Skipped))
-}
-
-/// Such as "3 passed, 1 failed".
-pub fn tally(rows: &[Row]) -> String {
-    let count = |status| (rows.iter().filter(|row| row.status == status).count(), status);
-    let counts = [Status::Passed, Status::Failed, Status::Error, Status::Skipped].map(count).into_iter();
-    let shown = counts.filter(|(count, status)| *count > 0 || *status == Status::Passed);
-    shown
-        .map(|(count, status)| {
-            format!("{count} {}", if status == Status::Error { "not checked".into() } else { status.to_string() })
-        })
-        .collect::<Vec<_>>()
-        .join(", ")
 }

@@ -4,20 +4,23 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use lockstep::{Error, Result};
-use lockstep_verify::report::printable;
+use lockstep::{Error, ErrorKind, Report, Result};
+use lockstep_verify::report::{VERSION, printable};
+use serde_json::json;
 
 use crate::{Exit, signals};
 
 pub struct Console {
     quiet: bool,
+    /// Whether standard output is for JSON alone.
+    json: bool,
     /// Whether the reader of standard output has gone, as `head` does.
     reader_gone: Cell<bool>,
 }
 
 impl Console {
-    pub fn new(quiet: bool) -> Self {
-        Self { quiet, reader_gone: Cell::new(false) }
+    pub fn new(quiet: bool, json: bool) -> Self {
+        Self { quiet, json, reader_gone: Cell::new(false) }
     }
 
     pub fn shows_progress(&self) -> bool {
@@ -28,6 +31,24 @@ impl Console {
     pub fn result(&self, line: impl Display) -> Result<()> {
         let written = self.stream(format!("{line}\n").as_bytes());
         if self.reader_gone.take() { Ok(()) } else { written }
+    }
+
+    /// A result for people. Beside JSON it only shows how the work goes.
+    pub fn text(&self, lines: impl Display) -> Result<()> {
+        if !self.json {
+            return self.result(lines);
+        }
+        self.status(lines);
+        Ok(())
+    }
+
+    /// The same result for a program, if that was asked for.
+    pub fn json(&self, document: impl Display) -> Result<()> {
+        if self.json { self.result(document) } else { Ok(()) }
+    }
+
+    pub fn show(&self, report: &Report) -> String {
+        if self.quiet { report.without_notes().to_string() } else { report.to_string() }
     }
 
     /// Part of a result that is all there is to the command, which ends quietly if nobody reads it.
@@ -61,7 +82,15 @@ impl Console {
         if let Some(hint) = error.hint() {
             to_stderr(format!("hint: {hint}"));
         }
+        self.print_error_as_json(error);
         Exit::of(error)
+    }
+
+    pub fn print_error_as_json(&self, error: &Error) {
+        let kind = if error.kind() == ErrorKind::Input { "input" } else { "environment" };
+        let error = json!({"kind": kind, "message": error.to_string(), "hint": error.hint()});
+        // Standard error has it too.
+        self.json(json!({"version": VERSION, "passed": false, "error": error})).ok();
     }
 }
 

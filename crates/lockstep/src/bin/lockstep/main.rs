@@ -22,7 +22,7 @@ use console::Console;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Show only results and errors
+    /// Show only results and errors, without routine notes
     #[arg(short, long, global = true, help_heading = None)]
     quiet: bool,
     /// Log each step, the shortcuts taken, and ONNX Runtime's own messages
@@ -44,6 +44,7 @@ enum Command {
     Compare(commands::Compare),
     Record(commands::Record),
     Check(commands::Check),
+    Run(commands::Run),
     Tokenize(commands::Tokenize),
     Generate(commands::Generate),
     Inspect(commands::Inspect),
@@ -80,12 +81,12 @@ impl Exit {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| exit_with_usage(&error));
     if arguments.command.runs_a_check() {
         lockstep_runtimes::restart_with_huge_pages();
     }
     lockstep_text::silence_guarded_panics();
-    let console = Console::new(arguments.quiet);
+    let console = Console::new(arguments.quiet, arguments.command.prints_json());
     if arguments.verbose {
         console::start_log();
     }
@@ -97,7 +98,30 @@ fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
+/// A program that asked for JSON gets its error in JSON too, though the flags could not be read.
+fn exit_with_usage(error: &clap::Error) -> ! {
+    if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+        let text = error.to_string();
+        let message = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        Console::new(true, true).print_error_as_json(&Error::input(message));
+    }
+    error.exit()
+}
+
 impl Command {
+    fn prints_json(&self) -> bool {
+        match self {
+            Self::Convert(command) => command.reports.json,
+            Self::Verify(command) => command.flags.reports.json,
+            Self::Compare(command) => command.flags.reports.json,
+            Self::Check(command) => command.reports.json,
+            Self::Run(command) => command.json,
+            Self::Inspect(command) => command.json,
+            Self::Bench(command) => command.json,
+            _ => false,
+        }
+    }
+
     fn runs_a_check(&self) -> bool {
         match self {
             Self::Convert(convert) => !convert.no_verify,
@@ -114,6 +138,7 @@ impl Command {
             Self::PythonCall => lockstep::serve_python_call().map(|()| Exit::Done),
             Self::Record(command) => command.run(console),
             Self::Check(command) => command.run(console),
+            Self::Run(command) => command.run(console),
             Self::Tokenize(command) => command.run(console),
             Self::Generate(command) => command.run(console),
             Self::Inspect(command) => command.run(console),

@@ -1,10 +1,11 @@
-//! `--report`, and the file in which a failing case is kept.
+//! `--report` and `--json`, and the file in which a failing case is kept.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use lockstep::report::{ReportFile, Row};
 use lockstep::{Error, Report, Result};
+use lockstep_verify::report::Format;
 
 use crate::{Console, Exit};
 
@@ -14,16 +15,20 @@ pub struct ReportFlags {
     /// Write a report: FILE.json, .xml (JUnit), .md or .html
     #[arg(id = "reports", long = "report", value_name = "FILE", help_heading = None)]
     paths: Vec<PathBuf>,
+    /// Print the report, or an error, as JSON
+    #[arg(long, help_heading = None)]
+    pub json: bool,
 }
 
 pub struct Reports {
     files: Vec<ReportFile>,
+    json: bool,
 }
 
 impl ReportFlags {
     /// Call it before the check, so that a name that cannot be used is refused at once.
     pub fn open(self) -> Result<Reports> {
-        Ok(Reports { files: self.paths.into_iter().map(ReportFile::new).collect::<Result<_>>()? })
+        Ok(Reports { files: self.paths.into_iter().map(ReportFile::new).collect::<Result<_>>()?, json: self.json })
     }
 }
 
@@ -32,17 +37,24 @@ impl Reports {
         self.files.iter().any(ReportFile::shows_layers)
     }
 
-    pub fn write_matrix(&self, rows: &[Row]) -> Result<()> {
-        self.files.iter().try_for_each(|file| file.write_matrix(rows))
+    pub fn show_hashes(&self) -> bool {
+        self.json || !self.files.is_empty()
+    }
+
+    pub fn deliver_matrix(&self, rows: &[Row], console: &Console) -> Result<()> {
+        self.files.iter().try_for_each(|file| file.write_matrix(rows))?;
+        console.json(Format::Json.render(rows, false)?)
     }
 
     /// Prints and writes the report of a single check.
     pub fn deliver(&self, report: &Report, seconds: f64, console: &Console) -> Result<Exit> {
-        console.result(report)?;
+        console.text(console.show(report))?;
         keep_failing_case(report, console);
         for file in &self.files {
             file.write(report, seconds)?;
         }
+        // Last, so that standard output never holds both a report and an error.
+        console.json(Format::Json.render(&[Row::of(report.export.clone(), report.clone(), seconds)], true)?)?;
         Ok(if report.passed { Exit::Done } else { Exit::NotInParity })
     }
 }

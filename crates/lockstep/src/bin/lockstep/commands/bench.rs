@@ -29,7 +29,7 @@ pub struct Bench {
     rounds: usize,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
     texts: TextFlags,
     #[command(flatten)]

@@ -29,7 +29,7 @@ pub struct Check {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
-    reports: ReportFlags,
+    pub reports: ReportFlags,
 }
 
 impl Check {
@@ -41,6 +41,7 @@ impl Check {
             tags: self.tags,
             shard: self.shard,
             by_layer: reports.show_layers(),
+            hashes: reports.show_hashes(),
             progress: console.shows_progress(),
         };
         let matrix = Matrix::read(&self.file, &options)?;
@@ -48,17 +49,17 @@ impl Check {
         lockstep_reference::reuse_processes();
         let outcome = matrix.run(|row| {
             let (name, message) = (printable(&row.name), printable(&row.message));
-            console.result(format!("{name:width$}  {:7} {:5.1} s  {message}", row.status, row.seconds))
+            console.text(format!("{name:width$}  {:7} {:5.1} s  {message}", row.status, row.seconds))
         })?;
 
         for row in &outcome.rows {
             if let (Status::Failed, Some(report)) = (row.status, &row.report) {
-                console.result(format!("\n{}\n{report}", printable(&row.name)))?;
+                console.text(format!("\n{}\n{}", printable(&row.name), console.show(report)))?;
                 keep_failing_case(report, console);
             }
         }
-        console.result(format!("\n{} in {:.0} s", tally(&outcome.rows), start.elapsed().as_secs_f64()))?;
-        reports.write_matrix(&outcome.rows)?;
+        console.text(format!("\n{} in {:.0} s", tally(&outcome.rows), start.elapsed().as_secs_f64()))?;
+        reports.deliver_matrix(&outcome.rows, console)?;
         Ok(exit_of(&outcome))
     }
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use lockstep::{CheckOptions, ExportOptions, Result};
+use lockstep_verify::report::VERSION;
+use serde_json::json;
 
 use crate::console::megabytes;
 use crate::flags::{CheckFlags, ExportFlags, ModelFlags};
@@ -11,7 +13,7 @@ use crate::reports::ReportFlags;
 use crate::{Console, Exit};
 
 /// Flags that ask for something of the check, and so would be ignored without one.
-const NEED_A_CHECK: [&str; 22] = [
+const NEED_A_CHECK: [&str; 24] = [
     "tensors",
     "reference",
     "trust_remote_code",
@@ -34,6 +36,8 @@ const NEED_A_CHECK: [&str; 22] = [
     "window_overlap",
     "question_length",
     "min_share",
+    "min",
+    "max",
 ];
 
 /// Export a checkpoint to ONNX, and verify the export
@@ -50,7 +54,7 @@ pub struct Convert {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    reports: ReportFlags,
+    pub reports: ReportFlags,
     #[command(flatten)]
     model: ModelFlags,
     /// The folder to write to. It changes only if all goes well
@@ -67,7 +71,8 @@ impl Convert {
         let start = Instant::now();
         let reports = self.reports.open()?;
         let export = ExportOptions { force: self.force, ..self.export.into() };
-        let check = CheckOptions { by_layer: reports.show_layers(), ..self.check.into() };
+        let check =
+            CheckOptions { by_layer: reports.show_layers(), hashes: reports.show_hashes(), ..self.check.into() };
         let check = if self.no_verify { None } else { Some(&check) };
         let done = lockstep::convert(&self.model.into_options(console), &self.out, &export, check)?;
         let seconds = start.elapsed().as_secs_f64();
@@ -79,6 +84,10 @@ impl Convert {
         {
             console.status(format!("Nothing was written to {out}; --no-verify writes the export regardless"));
             return Ok(Exit::NotInParity);
+        }
+        if self.no_verify {
+            console
+                .json(json!({"version": VERSION, "export": out.to_string(), "task": done.task, "verified": false}))?;
         }
         let size = megabytes(done.files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum());
         let unchecked = if self.no_verify { ", not verified" } else { "" };

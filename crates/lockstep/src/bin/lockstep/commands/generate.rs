@@ -14,7 +14,7 @@ use crate::{Console, Exit};
   lockstep generate out/ --text \"The capital of France is\" --max-new-tokens 12
   lockstep generate out/ --samples prompts.txt --top-p 0.9 --temperature 0.7 --seed 1")]
 pub struct Generate {
-    /// A folder or an .onnx file, with its tokenizer
+    /// A folder, a Hub id or an .onnx file, with its tokenizer
     export: PathBuf,
     /// Stop after this many tokens
     #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().max_new_tokens)]

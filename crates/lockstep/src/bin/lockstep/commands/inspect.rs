@@ -18,7 +18,7 @@ use crate::{Console, Exit};
 pub struct Inspect {
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
     model: ModelFlags,
 }

@@ -7,6 +7,7 @@ mod doctor;
 mod generate;
 mod inspect;
 mod record;
+mod run;
 mod tokenize;
 mod verify;
 
@@ -17,5 +18,6 @@ pub use doctor::Doctor;
 pub use generate::Generate;
 pub use inspect::Inspect;
 pub use record::Record;
+pub use run::Run;
 pub use tokenize::Tokenize;
 pub use verify::{Compare, Verify};

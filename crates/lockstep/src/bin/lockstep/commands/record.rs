@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use lockstep::{CheckOptions, Error, ExportOptions, Precision, Result};
 
 use crate::console::megabytes;
-use crate::flags::{
-    CHECK_HEADING, CheckFlags, ExportFlags, ModelFlags, RUNTIME_HEADING, SAMPLES_HEADING, describe_model,
-};
+use crate::flags::{CHECK_HEADING, CheckFlags, ExportFlags, ModelFlags, RUNTIME_HEADING, describe_model};
 use crate::{Console, Exit};
 
 /// Save a model's cases and results, so that verify needs neither the model nor what runs it
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   lockstep record my-model/ baseline.safetensors
+  lockstep record my-model/ baseline.safetensors --dtype int8 --samples dev.csv
   lockstep record nets.py:build baseline.safetensors --export model.onnx
   lockstep verify baseline.safetensors out/")]
 #[command(mut_args = hide_unless_it_shapes_a_recording)]
@@ -48,7 +47,8 @@ fn hide_unless_it_shapes_a_recording(flag: clap::Arg) -> clap::Arg {
         "ort_library",
     ]
     .contains(&flag.get_id().as_str());
-    let is_for_checks = matches!(flag.get_help_heading(), Some(CHECK_HEADING | RUNTIME_HEADING | SAMPLES_HEADING));
+    let is_gate = ["min_share", "min", "max"].contains(&flag.get_id().as_str());
+    let is_for_checks = is_gate || matches!(flag.get_help_heading(), Some(CHECK_HEADING | RUNTIME_HEADING));
     let help = "A Hub id, a folder, a weights file, FILE.py:FUNCTION, a .pt2 file or an export";
     describe_model(flag, "MODEL", help).hide(is_for_checks && !shapes_cases)
 }

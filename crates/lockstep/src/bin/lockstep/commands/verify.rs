@@ -17,13 +17,13 @@ const MODEL_HELP: &str = "A Hub id, a folder, a weights file, FILE.py:FUNCTION, 
 #[command(after_help = "Examples:
   lockstep verify google-bert/bert-base-uncased out/ --text \"Hello, my dog is cute\"
   lockstep verify my-model/ traced.onnx --rename attention_mask=mask --skip left-padding
-  lockstep verify my-model/ out/ --samples dev.tsv --min-share 0.999 --report report.html
+  lockstep verify my-model/ out/ --samples dev.tsv --min accuracy=0.9 --report report.html
   lockstep verify facebook/dinov2-small optimum-export/ --reference transformers
   lockstep verify nets.py:build model.onnx --tokenizer my-model/")]
 #[command(mut_args = |flag| describe_model(flag, "MODEL", MODEL_HELP))]
 pub struct Verify {
     #[command(flatten)]
-    flags: VerifyFlags,
+    pub flags: VerifyFlags,
 }
 
 /// Check one export against another, with no checkpoint
@@ -35,7 +35,7 @@ pub struct Verify {
 #[command(mut_args = fit_to_compare)]
 pub struct Compare {
     #[command(flatten)]
-    flags: VerifyFlags,
+    pub flags: VerifyFlags,
 }
 
 /// It accepts all flags of `verify`, so that the library can say why one of them does not apply.
@@ -46,17 +46,18 @@ fn fit_to_compare(flag: clap::Arg) -> clap::Arg {
     let for_files = ["revision", "config", "set", "base", "prefix", "outputs", "heads", "leave_out", "last_logits"];
     let for_references = ["reference", "python", "trust_remote_code", "archive_forward"];
     let is_hidden = for_files.into_iter().chain(for_references).any(|id| flag.get_id() == id);
-    describe_model(flag, "OLD", "The export that is taken to be right: a folder or an .onnx file").hide(is_hidden)
+    describe_model(flag, "OLD", "The export that is taken to be right: a folder, a Hub id or an .onnx file")
+        .hide(is_hidden)
 }
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-struct VerifyFlags {
+pub struct VerifyFlags {
     #[command(flatten)]
-    reports: ReportFlags,
+    pub reports: ReportFlags,
     #[command(flatten)]
     model: ModelFlags,
-    /// A folder or an .onnx file
+    /// A folder, a Hub id or an .onnx file
     #[arg(help_heading = None)]
     export: PathBuf,
     /// Check only this ONNX file of the folder
@@ -87,6 +88,7 @@ impl VerifyFlags {
         let reports = self.reports.open()?;
         let options = CheckOptions {
             by_layer: reports.show_layers(),
+            hashes: reports.show_hashes(),
             dtype: self.dtype,
             onnx_file: self.onnx_file,
             ..self.check.into()

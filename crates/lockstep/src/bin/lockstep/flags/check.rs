@@ -73,6 +73,12 @@ pub struct CheckFlags {
     /// Fail unless the export reaches this share of the reference's score, such as 0.99
     #[arg(long, value_name = "SHARE")]
     min_share: Option<f64>,
+    /// Fail if this metric or agreement of the export is lower, as in accuracy=0.9
+    #[arg(long, value_name = "NAME=X", value_parser = bound)]
+    min: Vec<(String, f64)>,
+    /// Fail if it is higher, as in perplexity=30
+    #[arg(long, value_name = "NAME=X", value_parser = bound)]
+    max: Vec<(String, f64)>,
 }
 
 #[derive(clap::Args)]
@@ -118,8 +124,11 @@ impl From<CheckFlags> for CheckOptions {
             window_overlap: flags.window_overlap,
             question_length: flags.question_length,
             min_share: flags.min_share,
+            min: flags.min,
+            max: flags.max,
             // Each command that has these sets them itself.
             by_layer: false,
+            hashes: false,
             dtype: None,
             onnx_file: None,
         }
@@ -131,6 +140,11 @@ impl From<RuntimeFlags> for RuntimeOptions {
         let RuntimeFlags { threads, level, ort_library, provider, provider_options } = flags;
         Self { threads, level, ort_library, provider, provider_options }
     }
+}
+
+fn bound(text: &str) -> Result<(String, f64), &'static str> {
+    let (name, number) = assignment(text)?;
+    Ok((name, number.trim().parse().map_err(|_| "a bound is a number, such as 0.9")?))
 }
 
 fn tolerance(text: &str) -> Result<(String, Tolerance), &'static str> {

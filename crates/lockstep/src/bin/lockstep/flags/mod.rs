@@ -12,9 +12,9 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub use check::{CHECK_HEADING, CheckFlags, RUNTIME_HEADING, RuntimeFlags};
 pub use export::ExportFlags;
 pub use model::{ModelFlags, SourceFlags, describe_model};
-pub use texts::{SAMPLES_HEADING, TextFlags};
+pub use texts::TextFlags;
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("it needs an = sign")?;
     Ok((key.into(), value.into()))
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lockstep::{SampleOptions, TextOptions};
 
-pub const SAMPLES_HEADING: &str = "Samples";
+const SAMPLES_HEADING: &str = "Samples";
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = SAMPLES_HEADING)]

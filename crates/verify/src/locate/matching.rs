@@ -1,4 +1,4 @@
-//! Finds the first module whose output diverges: by name where both sides share names, and otherwise by value.
+//! Matches each module's output with a value of the export: by name where both sides share names, or else by value.
 
 use std::collections::HashSet;
 
@@ -10,14 +10,11 @@ use rayon::prelude::*;
 
 use crate::Subject;
 use crate::rejections::unless_rejected;
-use crate::report::Layer;
 
-/// The relative error up to which two values are the same but for rounding.
-const SAME: f64 = 2e-5;
-/// Beyond this, the nearest value of another tool's graph is not the module's at all.
-const UNRELATED: f64 = 0.5;
 /// The operators that a module can end in.
-const ENDINGS: [&str; 25] = [
+const ENDINGS: [&str; 27] = [
+    "Attention",
+    "MultiHeadAttention",
     "Conv",
     "ConvTranspose",
     "BatchNormalization",
@@ -45,30 +42,27 @@ const ENDINGS: [&str; 25] = [
     "FastGelu",
 ];
 
-#[derive(Default)]
-pub struct Location {
-    pub layers: Vec<Layer>,
-    pub first_divergence: Option<FirstDivergence>,
+pub struct Module {
+    pub name: String,
+    /// The nearest modules that it is computed from, by their places.
+    pub sources: Vec<usize>,
+    /// Nothing if no value of the export could be its output.
+    pub nearest: Option<Match>,
 }
 
-pub struct FirstDivergence {
-    pub module: String,
-    /// In another tool's export, the value that comes nearest to the module's.
-    pub value: Option<String>,
+pub struct Match {
+    /// The name of the export's value.
+    pub value: String,
+    /// The norm of the difference over the norm of the module's output.
+    pub error: f64,
+    pub is_by_name: bool,
+    /// Only our own names are sure to mean the same on both sides.
+    pub is_certain: bool,
 }
 
-/// The value of the export that stands for a module's output.
-struct Match<'a> {
-    /// The module's place in the trace.
-    module: usize,
-    value: &'a str,
-    error: f64,
-}
-
-pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call: &Call) -> Result<Location> {
-    let Some(modules) = unless_rejected(reference.trace(call.stage, &call.inputs))? else {
-        return Ok(Location::default());
-    };
+/// In the order in which they are computed. There are none if either side cannot show its values.
+pub fn match_modules(reference: &mut dyn Reference, subject: Subject<'_>, call: &Call) -> Result<Vec<Module>> {
+    let Some(modules) = unless_rejected(reference.trace(call.stage, &call.inputs))? else { return Ok(Vec::new()) };
     let (part, trace_names) = (subject.export.part(call.stage), reference.abilities().trace_names);
     let matches_by_name = match trace_names {
         TraceNames::Definition => part.is_by_lockstep(),
@@ -86,33 +80,26 @@ pub fn compare_modules(reference: &mut dyn Reference, subject: Subject<'_>, call
         Ok(values) => values,
         Err(cause) => {
             tracing::info!("the values inside the graph cannot be had: {cause}");
-            return Ok(Location::default());
+            return Ok(Vec::new());
         }
     };
 
-    let mut matches = Vec::new();
-    for (place, module) in modules.iter().enumerate() {
-        let Array::F32(expected) = &module.value else { continue };
-        let positions = module.port.positions(&call.inputs, expected.shape())?;
-        let candidates = values.par_iter().filter(|(name, _)| !matches_by_name || without_branch(name) == names[place]);
-        let measured = candidates.filter_map(|(name, actual)| {
-            Some(Match { module: place, value: name, error: relative_error(actual, expected.as_slice()?, &positions)? })
-        });
-        matches.extend(measured.min_by(|a, b| a.error.total_cmp(&b.error)));
+    let is_certain = matches_by_name && trace_names == TraceNames::Definition;
+    let mut matched = Vec::new();
+    for (module, &own_name) in modules.iter().zip(&names) {
+        let mut nearest = None;
+        if let Array::F32(expected) = &module.value {
+            let positions = module.port.positions(&call.inputs, expected.shape())?;
+            let candidates = values.par_iter().filter(|(name, _)| !matches_by_name || without_branch(name) == own_name);
+            let measured = candidates.filter_map(|(name, actual)| {
+                let error = relative_error(actual, expected.as_slice()?, &positions)?;
+                Some(Match { value: name.clone(), error, is_by_name: matches_by_name, is_certain })
+            });
+            nearest = measured.min_by(|a, b| a.error.total_cmp(&b.error));
+        }
+        matched.push(Module { name: module.port.name.clone(), sources: module.sources.clone(), nearest });
     }
-    // Only our own names are sure to mean the same on both sides.
-    if !matches_by_name || trace_names != TraceNames::Definition {
-        let is_right = known_to_be_right(&modules, &matches);
-        matches.retain(|found| found.error <= SAME || !is_right[found.module]);
-    }
-
-    let name = |found: &Match<'_>| modules[found.module].port.name.clone();
-    let first_divergence = matches.iter().find(|found| found.error > SAME).map(|found| FirstDivergence {
-        module: name(found),
-        value: (!matches_by_name && found.error < UNRELATED).then(|| found.value.into()),
-    });
-    let layers = matches.iter().map(|found| Layer { module: name(found), error: found.error }).collect();
-    Ok(Location { layers, first_divergence })
+    Ok(matched)
 }
 
 /// A module that is also an output has the output's name.
@@ -125,22 +112,6 @@ fn name_in_our_export<'a>(module: &'a ModuleOutput, part: &'a Part) -> &'a str {
 /// exporters start their names with one.
 fn without_branch(name: &str) -> &str {
     name.split_once('/').map_or(name, |(_, inner)| inner)
-}
-
-/// Another tool's graph may have no value for a module. What a later, matching one was computed from is right.
-fn known_to_be_right(modules: &[ModuleOutput], matches: &[Match<'_>]) -> Vec<bool> {
-    let mut is_right = vec![false; modules.len()];
-    for found in matches {
-        is_right[found.module] = found.error <= SAME;
-    }
-    for (place, module) in modules.iter().enumerate().rev() {
-        if is_right[place] {
-            for &source in &module.sources {
-                is_right[source] = true;
-            }
-        }
-    }
-    is_right
 }
 
 /// The norm of the difference over the norm of `expected`. Nothing if `actual` cannot be the same value: it must have

@@ -1,0 +1,60 @@
+//! Reads part of a tensor of an ONNX `file` as floats, wherever and however it is stored.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::Path;
+
+use half::f16;
+use lockstep_error::{Error, Result};
+use lockstep_onnx::Element;
+use lockstep_onnx::proto::Tensor;
+
+pub fn elements(file: &Path, tensor: &Tensor, range: Range<usize>) -> Result<Vec<f32>> {
+    let element = Element::of(tensor.data_type);
+    if !tensor.float_data.is_empty() {
+        return tensor.float_data.get(range).map(Vec::from).ok_or_else(|| too_short(tensor));
+    }
+    if !tensor.int32_data.is_empty() {
+        let numbers = tensor.int32_data.get(range).ok_or_else(|| too_short(tensor))?.iter();
+        return Ok(match element {
+            Element::Float16 => numbers.map(|&bits| f16::from_bits(bits as u16).to_f32()).collect(),
+            _ => numbers.map(|&number| number as f32).collect(),
+        });
+    }
+    let size = match element {
+        Element::Float32 => size_of::<f32>(),
+        Element::Float16 => size_of::<f16>(),
+        Element::Int8 | Element::Uint8 => 1,
+        _ => return Err(Error::input(format!("{} is of a type that cannot be read", tensor.name))),
+    };
+    let bytes = bytes(file, tensor, range.start * size..range.end * size)?;
+    Ok(match element {
+        Element::Float32 => bytemuck::pod_collect_to_vec(&bytes),
+        Element::Float16 => bytemuck::pod_collect_to_vec(&bytes).into_iter().map(f16::to_f32).collect(),
+        Element::Int8 => bytes.iter().map(|&byte| byte.cast_signed().into()).collect(),
+        _ => bytes.iter().map(|&byte| byte.into()).collect(),
+    })
+}
+
+fn bytes<'t>(file: &Path, tensor: &'t Tensor, range: Range<usize>) -> Result<Cow<'t, [u8]>> {
+    let field = |key| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
+    let Some(location) = field("location") else {
+        let bytes = tensor.raw_data.as_ref().and_then(|bytes| bytes.get(range));
+        return bytes.map(Cow::Borrowed).ok_or_else(|| too_short(tensor));
+    };
+    let offset: u64 = field("offset").map_or(Ok(0), str::parse).map_err(|_| too_short(tensor))?;
+    let (path, mut bytes) = (file.with_file_name(location), vec![0; range.len()]);
+    let mut read = || {
+        let mut file = File::open(&path)?;
+        file.seek(SeekFrom::Start(offset.saturating_add(range.start as u64)))?;
+        file.read_exact(&mut bytes)
+    };
+    read().map_err(|cause| Error::reading(&path, cause))?;
+    Ok(Cow::Owned(bytes))
+}
+
+fn too_short(tensor: &Tensor) -> Error {
+    Error::input(format!("{} has fewer elements than its shape needs", tensor.name))
+}
