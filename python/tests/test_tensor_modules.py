@@ -162,7 +162,7 @@ def test_masks_lengths_and_switches_get_values_that_mean_something(wrong):
 def test_values_far_below_the_tolerance_still_count():
     export(Function(lambda x: x * 1e-7), "model.onnx", {"x": torch.rand(2, 9)}, ["y"], {})
     assert lockstep.verify(Function(lambda x: x * 1e-7), "model.onnx")
-    assert "too small" in str(lockstep.verify(Function(lambda x: x * -1e-7), "model.onnx"))
+    assert "far below atol" in str(lockstep.verify(Function(lambda x: x * -1e-7), "model.onnx"))
 
 
 def test_integers_must_be_equal():

@@ -69,7 +69,10 @@ def generation(testdata: Path, family: str, kind: Any) -> Record:
     """The reference is the model, and the export the same with another epsilon."""
     reference, tokenizer = load(testdata, f"models/{family}", kind)
     export, _ = load(testdata, f"models/{family}", kind, layer_norm_epsilon=OTHER_EPSILON)
-    rows = [{"text": text, "target": target[: 8 + 5 * at]} for at, (text, target) in enumerate(zip(CORPUS, CORPUS[1:], strict=False))]
+    rows = [
+        {"text": text, "target": target[: 8 + 5 * at]}
+        for at, (text, target) in enumerate(zip(CORPUS, CORPUS[1:], strict=False))
+    ]
     losses, tokens, divergences = np.zeros(2), 0, []
     for row in rows:
         ids = tokenizer(row["text"], return_tensors="pt").input_ids

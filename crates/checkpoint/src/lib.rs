@@ -9,6 +9,7 @@ mod place;
 mod safetensors;
 mod select;
 pub mod sentence;
+mod summary;
 mod torchscript;
 mod weights;
 

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Recordings store it.
+const LANES: usize = 64;
+
+/// Recordings store it, and so do our exports in a smaller type.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WeightSummary {
     pub name: String,
@@ -17,7 +19,9 @@ pub struct WeightSummary {
 
 impl WeightSummary {
     /// How many elements are best read at a time.
-    pub const BLOCK: usize = 1 << 18;
+    pub const BLOCK: usize = 1 << 16;
+    /// The key in an export's metadata for the list of the checkpoint's weights, where it holds them only rounded.
+    pub const METADATA_KEY: &str = "lockstep.weights";
 
     /// Before any element is added.
     pub fn new(name: &str, shape: Vec<usize>) -> Self {
@@ -26,10 +30,17 @@ impl WeightSummary {
 
     pub fn add(&mut self, values: &[f32]) {
         self.count += values.len();
-        for value in values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value)) {
-            self.sum += value;
-            self.squares += value * value;
+        // Sums that do not wait for each other compile to vector instructions.
+        let (mut sums, mut squares) = ([0.0; LANES], [0.0; LANES]);
+        for strip in values.chunks(LANES) {
+            for ((sum, square), &value) in sums.iter_mut().zip(&mut squares).zip(strip) {
+                let value = if value.is_finite() { f64::from(value) } else { 0.0 };
+                *sum += value;
+                *square += value * value;
+            }
         }
+        self.sum += sums.iter().sum::<f64>();
+        self.squares += squares.iter().sum::<f64>();
     }
 
     /// With the elements of another too.

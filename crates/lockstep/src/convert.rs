@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::names;
+use lockstep_interface::{Precision, WeightSummary, names};
 use lockstep_models::Request;
 use lockstep_session::{Export, SUBFOLDER};
 use lockstep_verify::Precisions;
@@ -174,6 +174,11 @@ fn write_graphs(opened: &Opened<'_>, metadata: &Metadata, folder: &Path) -> Resu
     let Opened { definition, checkpoint, .. } = opened;
     tracing::info!("writing the graphs for {} into {}", definition.interface.task, folder.display());
     publish::uninterrupted(|| fs::create_dir_all(folder)).map_err(|cause| Error::writing(folder, cause))?;
-    let (options, entries) = (&metadata.options, metadata.entries()?);
+    let (options, mut entries) = (&metadata.options, Vec::from(metadata.entries()?));
+    if options.precision != Precision::Fp32 {
+        let names = definition.graphs.values().flat_map(|graph| graph.weights()).map(|(name, _)| name);
+        let summaries = serde_json::to_string(&checkpoint.weights.summaries(names)?).map_err(Error::environment)?;
+        entries.push((WeightSummary::METADATA_KEY, summaries));
+    }
     lockstep_convert::write(&definition.interface, &definition.graphs, &checkpoint.weights, options, &entries, folder)
 }

@@ -82,7 +82,7 @@ impl Exports {
     }
 }
 
-/// The id and the revision in `OWNER/NAME` or `OWNER/NAME@REVISION`. What is on this disk wins, even if only the owner is.
+/// The id and the revision in `OWNER/NAME` or `OWNER/NAME@REVISION`, unless `OWNER` is on this disk.
 pub fn hub_id(name: &Path) -> Option<(&str, Option<&str>)> {
     let text = name.to_str()?;
     let (id, revision) = text.split_once('@').map_or((text, None), |(id, revision)| (id, Some(revision)));

@@ -43,7 +43,8 @@ pub fn inspect(model: &Model, style: PortStyle) -> Result<Value> {
 fn describe_recording(recording: &Recording) -> Value {
     let interface = recording.interface();
     let inputs: Vec<_> = interface.inputs().map(|port| &port.name).collect();
-    json!({"format": "recording", "task": interface.task.to_string(), "inputs": inputs, "has_samples": recording.has_samples()})
+    let (task, has_samples) = (interface.task.to_string(), recording.has_samples());
+    json!({"format": "recording", "task": task, "inputs": inputs, "has_samples": has_samples})
 }
 
 fn shapes(weights: &Weights, style: PortStyle) -> BTreeMap<&str, Value> {

@@ -145,7 +145,10 @@ impl<'a> Changes<'a> {
         if changed.is_empty() {
             return None;
         }
-        let token = |id: u32| self.tokenizer.and_then(|tokenizer| tokenizer.token(id)).unwrap_or(format!("id {id}"));
+        let token = |id: u32| match self.tokenizer.map(|tokenizer| tokenizer.decode_all(&[id])) {
+            Some(Ok(text)) => format!("\"{text}\""),
+            _ => format!("id {id}"),
+        };
         let describe = |classes: &Vec<usize>| {
             let at = |&place: &usize| match item.rows.first().and_then(|row| row.ids.get(place)) {
                 Some(&id) if self.goal == Goal::Tags => {
@@ -196,7 +199,7 @@ fn of_embedding(item: &Item, sides: [&Decision; 2]) -> Option<Change> {
     }
     let decisions = match sides.map(|side| side.similarity(item)) {
         [Some(reference), Some(onnx)] => [reference, onnx].map(|similarity| format!("similarity {similarity:.4}")),
-        _ => ["its embedding".into(), format!("one with a cosine of {lowest:.4} to that")],
+        _ => ["cosine 1".into(), format!("cosine {lowest:.4}")],
     };
     Some(Change { severity: Severity { harm: 0.0, distance: 1.0 - lowest }, decisions, label: None })
 }

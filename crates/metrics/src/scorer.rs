@@ -31,6 +31,8 @@ struct Scored {
     label: Option<f64>,
     /// For a pair, the hash of its first text.
     query: Option<u64>,
+    /// The hash of all its text.
+    text: u64,
 }
 
 impl Scorer {
@@ -74,6 +76,7 @@ impl Scorer {
     }
 
     pub fn finish(mut self) -> Scores {
+        self.equalise_repeats();
         self.add_correlations();
         self.add_rankings();
         let metrics = if self.has_impossible_question { self.metrics_with_abstaining } else { self.metrics };
@@ -142,8 +145,19 @@ impl Scorer {
 
     fn add_scored(&mut self, item: &Item, predicted: [f64; 2], label: Option<f64>) {
         let text = item.text();
-        let query = text.second.as_ref().map(|_| BuildHasherDefault::<DefaultHasher>::new().hash_one(&text.first));
-        self.scored.push(Scored { predicted, label, query });
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let query = text.second.as_ref().map(|_| hasher.hash_one(&text.first));
+        self.scored.push(Scored { predicted, label, query, text: hasher.hash_one((&text.first, &text.second)) });
+    }
+
+    /// A sample that stands twice ties with itself. Rounding would break that tie, and differently on each side.
+    fn equalise_repeats(&mut self) {
+        self.scored.sort_by_key(|sample| sample.text);
+        for repeats in self.scored.chunk_by_mut(|a, b| a.text == b.text) {
+            let count = repeats.len() as f64;
+            let mean = [0, 1].map(|side| repeats.iter().map(|sample| sample.predicted[side]).sum::<f64>() / count);
+            repeats.iter_mut().for_each(|sample| sample.predicted = mean);
+        }
     }
 
     fn add_correlations(&mut self) {
@@ -286,5 +300,24 @@ impl Metrics {
         for (total, term) in self.0.entry(name).or_default().iter_mut().zip(terms) {
             total.add(term);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_text::{Sample, Text};
+
+    use super::*;
+
+    #[test]
+    fn rounding_does_not_rank_a_repeated_sample() {
+        let mut scorer = Scorer::new(Goal::Score, Vec::new());
+        for (text, label, scores) in [("a", 0, [1.0, 1.000_001]), ("a", 1, [1.000_001, 1.0]), ("b", 2, [2.0, 2.0])] {
+            let item = Item::without_rows(Sample { label: label.into(), ..Sample::of(Text::pair("query", text)) });
+            let sides = scores.map(|score| Decision { values: vec![score], ..Decision::default() });
+            scorer.observe(&item, sides.each_ref()).unwrap();
+        }
+        let metrics = scorer.finish().metrics;
+        assert_eq!(["spearman", "ndcg@10"].map(|name| metrics[name].onnx == metrics[name].reference), [true; 2]);
     }
 }

@@ -13,6 +13,8 @@ pub fn tune_for_tensors(command: &mut Command) {
     // An idle OpenMP thread spins for about 2 ms. Waking one between two operators can cost more than they do, and the
     // usual time would take the cores from ONNX Runtime.
     command.env("GOMP_SPINCOUNT", "100000").env("KMP_BLOCKTIME", "1");
+    // oneDNN and torch each keep a kernel for the last 1,024 shapes, and nearly every batch of samples has new ones.
+    command.env("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64").env("LRU_CACHE_CAPACITY", "64");
     command.env(
         VARIABLE,
         format!("{HUGE_PAGES}:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=134217728"),

@@ -56,7 +56,7 @@ pub fn group(files: &[String]) -> Vec<Vec<String>> {
     exports
 }
 
-/// The same among any files' paths from a folder: first those directly in it, then those in its subfolder for ONNX files.
+/// The same among any files' paths from a folder: first those directly in it, then those in [`SUBFOLDER`].
 pub fn exports_among(paths: &[String]) -> Vec<Vec<String>> {
     let mut exports = Vec::new();
     for folder in [String::new(), format!("{SUBFOLDER}/")] {

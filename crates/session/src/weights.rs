@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_error::Result;
+use lockstep_error::{Error, Result};
 use lockstep_interface::WeightSummary;
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::Tensor;
@@ -19,8 +19,21 @@ pub struct ExportWeight {
 }
 
 impl Part {
-    /// Those in fp32 and fp16. The slices that Lockstep has cut a tensor into count as one.
+    /// Those that it was made from, if it states them, and otherwise those that it has in fp32 and fp16.
     pub fn weights(&self) -> Result<Vec<ExportWeight>> {
+        let Some(stated) = self.model.metadata(WeightSummary::METADATA_KEY).filter(|_| self.is_by_lockstep()) else {
+            return self.stored_weights();
+        };
+        let stated: Vec<WeightSummary> = serde_json::from_str(stated).map_err(|cause| {
+            Error::input(format!("the list of weights in {} is damaged: {cause}", self.file_name()))
+        })?;
+        let weight =
+            |summary: WeightSummary| ExportWeight { sources: vec![summary.name.clone()], summary, is_fp16: false };
+        Ok(stated.into_iter().map(weight).collect())
+    }
+
+    /// The slices that Lockstep has cut a tensor into count as one.
+    fn stored_weights(&self) -> Result<Vec<ExportWeight>> {
         let is_float = |tensor: &&Tensor| matches!(Element::of(tensor.data_type), Element::Float32 | Element::Float16);
         let tensors: Vec<_> = self.model.tensors().into_iter().filter(is_float).collect();
         let weights = tensors.par_iter().map(|tensor| self.weight(tensor)).collect::<Result<Vec<_>>>()?;

@@ -103,7 +103,7 @@ impl<'a> Gates<'a> {
         Ok(())
     }
 
-    /// The `least` agreement of a smaller type, for each measure that the user has not given a least value of their own.
+    /// The `least` agreement of a smaller type, for each measure that has no `--min` of the user's.
     fn of_type(self, precision: Precision, least: f64, report: &mut Report) -> Vec<Gate> {
         let mut gates = Vec::new();
         for &name in goal(self.interface).agreements().iter().filter(|name| !is_loss(name)) {
@@ -124,18 +124,18 @@ impl<'a> Gates<'a> {
             ("ndcg@10" | "mrr@10", _) => {
                 ("pairs of a query and a text, several for most queries, with labels from 0 up", PAIR_COLUMNS)
             }
-            ("rank_correlation", _) => ("samples whose scores differ", "--text-column"),
+            ("rank_correlation", _) => ("scores that are not all the same", "--text-column"),
             (_, Goal::Embedding) => ("pairs of texts with numbers as labels, not all the same", PAIR_COLUMNS),
-            (_, Goal::Score) => ("samples with labels, not all the same", "--label-column"),
-            (_, Goal::TargetTokens) => ("samples whose label is the text to write", "--label-column"),
+            (_, Goal::Score) => ("labels that are not all the same", "--label-column"),
+            (_, Goal::TargetTokens) => ("the text to write as each one's label", "--label-column"),
             (_, Goal::NextTokens) => {
                 return Error::input(format!("{gate} needs logits for every token, and texts of more than one"))
                     .with_hint(format!("convert without --last-logits, or {}", agreement_hint(goal)));
             }
-            _ => ("samples with labels", "--label-column"),
+            _ => ("labels", "--label-column"),
         };
         let place = if self.is_recorded { " of `lockstep record`" } else { "" };
-        Error::input(format!("{gate} needs {needs}, and these are not such"))
+        Error::input(format!("{gate} cannot be measured on these samples: it needs {needs}"))
             .with_hint(format!("if the file has them, name them with {flags}{place}; or {}", agreement_hint(goal)))
     }
 }

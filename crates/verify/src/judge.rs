@@ -1,8 +1,8 @@
 //! The whole rule by which an export passes. `docs/verdict.md` says the same in words.
 //!
 //! Each output of each call is judged on its own measurement, and one failure fails the export. So a further case, text
-//! or sample can only add failures. The one thing that a measurement borrows is its [`Baseline`], and that comes from the
-//! built-in cases.
+//! or sample can only add failures. The one thing that a measurement borrows is its [`Baseline`], which comes from
+//! the built-in cases.
 
 use lockstep_interface::{Meaning, Port, Precision};
 
@@ -85,9 +85,11 @@ impl Rule {
         let percent = |share: f64| with_digits(100.0 * share, 3);
         match self {
             Self::Lossy(Budget { cosine, layer_cosine, norm, agreement }) => format!(
-                "the {precision} rule asks of each output, in every case, a cosine of at least {cosine} ({layer_cosine} \
-                 for a cache or a layer), a norm within {}%, and that {}% of clear decisions agree",
+                "the {precision} rule asks for a cosine of at least {cosine} ({layer_cosine} for a cache or a layer) \
+                 and a norm within {0}%, or of a few numbers an error within {0}%; for no row to be off by over {1}%; \
+                 and for {2}% of clear decisions to agree",
                 percent(*norm),
+                number(100.0 * ROW_FACTOR * error_at(*cosine)),
                 percent(*agreement)
             ),
             Self::Elementwise(tolerance) => format!(

@@ -70,8 +70,6 @@ pub struct Batching {
     pub max_length: Option<usize>,
     pub window_overlap: usize,
     pub question_length: usize,
-    /// Labels shape the rows of some tasks, as tags do by splitting a text into words.
-    pub reads_labels: bool,
 }
 
 impl Samples {

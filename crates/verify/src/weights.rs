@@ -17,7 +17,7 @@ pub fn compare(expected: &[WeightSummary], export: &Export) -> Result<Weights> {
     Ok(compare_summaries(expected, &weights_of(export)?))
 }
 
-/// Only those that the export has in fp32 and under the same name. In our own exports, any difference there is sure.
+/// Only those that the export has exactly, and under the same name. In our own exports, any difference there is sure.
 pub fn compare_exact(expected: &[WeightSummary], export: &Export) -> Result<Weights> {
     let mut actual = weights_of(export)?;
     let is_expected = |name: &String| expected.iter().any(|weight| weight.name == *name);

@@ -11,7 +11,7 @@ use toml::{Table, Value};
 use super::Entry;
 use crate::ExportOptions;
 use crate::exports::hub_id;
-use crate::options::keys::{Options, take, text};
+use crate::options::keys::{Options, items_as_text, take, text};
 
 const VERSION: i64 = 1;
 const MAX_ROWS: usize = 10_000;
@@ -32,6 +32,8 @@ const AXES: [MatrixAxis; 5] = [
 ];
 /// The last axis, whose items are tables of any keys.
 const OPTIONS: &str = "options";
+/// The keys whose entries add to those of the defaults.
+const BOUNDS: [&str; 2] = ["min", "max"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -92,8 +94,22 @@ fn overlay(below: &Table, above: Table) -> Table {
             keys.remove(axis.singular);
         }
     }
-    keys.extend(hyphenated(above));
+    for (key, value) in hyphenated(above) {
+        let merged = match keys.remove(&key) {
+            Some(earlier) if BOUNDS.contains(&key.as_str()) => merge_bounds(earlier, value),
+            _ => value,
+        };
+        keys.insert(key, merged);
+    }
     keys
+}
+
+/// A gate from `below` stays unless `above` bounds the same name, or is empty.
+fn merge_bounds(below: Value, above: Value) -> Value {
+    let (mut merged, above) = (items_as_text(below), items_as_text(above));
+    let name = |bound: &str| bound.split('=').next().map(|name| name.trim().to_lowercase());
+    merged.retain(|earlier| !above.is_empty() && above.iter().all(|bound| name(bound) != name(earlier)));
+    [merged, above].concat().into()
 }
 
 fn cross(mut keys: Table, max_rows: usize) -> Result<Vec<Combination>> {
@@ -226,6 +242,17 @@ mod tests {
 
     fn entry(keys: &str) -> Result<Entry> {
         Ok(parse(&format!("[[check]]\nmodel = 'org/m'\n{keys}"), Path::new("ci"))?.remove(0))
+    }
+
+    #[test]
+    fn a_gate_of_the_defaults_stays_unless_a_check_bounds_the_same_name() {
+        let bounds = |own: &str| {
+            let text = format!("[defaults]\nmin = {{ accuracy = 0.9 }}\n[[check]]\nmodel = 'm'\n{own}");
+            parse(&text, Path::new("")).unwrap().remove(0).check.min
+        };
+        assert_eq!(bounds("min = ['top_label=1']"), [("accuracy".into(), 0.9), ("top_label".into(), 1.0)]);
+        assert_eq!(bounds("options = [{ min = { accuracy = 0.5 } }]"), [("accuracy".into(), 0.5)]);
+        assert_eq!(bounds("min = {}"), []);
     }
 
     #[test]

@@ -208,7 +208,6 @@ impl CheckOptions {
         let samples = self.samples.to_file().map(|file| Samples {
             file,
             batching: Batching {
-                reads_labels: true,
                 batch_size: self.batch_size.unwrap_or(DEFAULT_BATCH_SIZE),
                 max_length: self.max_length,
                 window_overlap: self.window_overlap.unwrap_or(DEFAULT_WINDOW_OVERLAP),

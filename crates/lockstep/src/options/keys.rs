@@ -52,6 +52,11 @@ pub fn text(value: &Value) -> String {
     }
 }
 
+/// What would be typed after each repeat of its flag.
+pub fn items_as_text(value: Value) -> Vec<String> {
+    FlagValue::of(value).items().iter().map(FlagValue::text).collect()
+}
+
 struct Fields<'a> {
     keys: &'a mut Table,
     remaining: &'static [&'static str],
@@ -99,8 +104,7 @@ impl<'de> MapAccess<'de> for Fields<'_> {
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
         let (key, mut value) = self.current.take().ok_or_else(|| Error::custom("a value was read before its key"))?;
         if COMMA_SEPARATED.contains(&key) {
-            let joined: Vec<_> = FlagValue::of(value).items().iter().map(FlagValue::text).collect();
-            value = joined.join(",").split(',').collect::<Vec<_>>().into();
+            value = items_as_text(value).join(",").split(',').collect::<Vec<_>>().into();
         }
         seed.deserialize(FlagValue::of(value)).map_err(|cause| Error::custom(format!("{key}: {cause}")))
     }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::setting;
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::MODULES;
 use lockstep_interface::{Interface, names};
 use lockstep_metrics::{Goal, Item, cosine, sigmoid, softmax, top};
 use lockstep_text::Texts;
@@ -83,7 +84,6 @@ pub fn run(
         max_length: options.max_length,
         window_overlap: DEFAULT_WINDOW_OVERLAP.min(longest / 2),
         question_length: DEFAULT_QUESTION_LENGTH,
-        reads_labels: false,
     };
     let mut onnx = export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
     let mask_token = tokenizer.special_id("mask_token").filter(|_| interface.task == Task::FillMask);
@@ -98,7 +98,9 @@ pub fn run(
         let truncated = item.rows.iter().any(|row| row.truncated);
         emit(Prediction::new(item.text(), truncated, outcome(&served, &interface, item, &rows)?))
     })?;
-    Ok(onnx.placement.iter().map(ToString::to_string).collect())
+    let lacks_pooling = interface.task == Task::FeatureExtraction && export.folder.join(MODULES).is_file();
+    let pooling = "this graph leaves out the model's pooling; `lockstep convert` makes one with a vector for each text";
+    Ok(onnx.placement.iter().map(ToString::to_string).chain(lacks_pooling.then(|| pooling.into())).collect())
 }
 
 fn outcome(served: &Served, interface: &Interface, item: &Item, rows: &RowOutputs) -> Result<Outcome> {
@@ -133,7 +135,7 @@ fn outcome(served: &Served, interface: &Interface, item: &Item, rows: &RowOutput
         Goal::Tokens => masks::fill(&served.tokenizer, item, first)?,
         Goal::Embedding if by_token && rows.len() > 1 => {
             return Err(Error::input("the export gives a vector for each token, so two texts have no similarity")
-                .with_hint("pass the texts one by one"));
+                .with_hint("run an export that `lockstep convert` has made of the sentence-transformers model"));
         }
         Goal::Embedding if by_token => {
             Outcome::TokenEmbeddings { embedding: first.rows().into_iter().map(|token| token.to_vec()).collect() }

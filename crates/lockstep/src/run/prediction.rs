@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use lockstep_text::Text;
-use lockstep_verify::report::{count, printable};
+use lockstep_verify::report::{count, printable, with_digits};
 use serde::Serialize;
 
 /// How many of an embedding's numbers are printed for a person. JSON has them all.
@@ -145,7 +145,7 @@ impl Prediction {
 
 impl Display for Prediction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scored = |label: &ScoredLabel| format!("{} ({:.4})", label.label, label.score);
+        let scored = |label: &ScoredLabel| format!("{} ({})", label.label, with_digits(label.score, 4));
         let line = match &self.outcome {
             Outcome::Label { best, labels: None } => scored(best),
             Outcome::Label { labels: Some(labels), .. } => joined(labels.iter().map(scored), "no label"),

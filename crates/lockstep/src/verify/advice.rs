@@ -28,7 +28,8 @@ pub fn for_recording(report: &mut Report, command: &str) {
         return;
     }
     let has_same_weights = report.weights.as_ref().is_some_and(|weights| weights.are_all_compared());
-    if report.blame == Some(Blame::Weights) || !(has_same_weights || report.condition.is_some()) {
+    let passes_exactly_in_part = report.condition.is_some() && report.precision == "fp32";
+    if report.blame == Some(Blame::Weights) || !(has_same_weights || passes_exactly_in_part) {
         report.advice.push(format!(
             "if the model was retrained or changed on purpose, record it again, with any other flags that it was \
              recorded with: {command}"

@@ -117,6 +117,12 @@ fn each_gate_is_shown_with_its_bound_whether_it_passes_or_not() {
         let check =
             format!("[[check]]\nmodel = 'baseline.safetensors'\nexport = 'out'\nmin = {{ accuracy = {bound} }}");
         sandbox.write("lockstep.toml", check);
+        assert!(
+            sandbox
+                .run(code, "check")
+                .stdout
+                .contains(&format!("accuracy is 0.75, and --min asks for at least {bound}"))
+        );
         assert_eq!(sandbox.report(code, "check")["rows"][0]["report"]["gates"][0]["bound"], bound);
     }
 }

@@ -133,7 +133,10 @@ fn an_adapter_over_a_quantized_base_takes_the_original() {
 #[test]
 fn splade_is_exported_as_the_hint_says() {
     let sandbox = Sandbox::with_model("variants/bert-fill-mask");
-    let module = |index: usize, path: &str, kind: &str| json!({"idx": index, "name": index.to_string(), "path": path, "type": format!("sentence_transformers.sparse_encoder.models.{kind}")});
+    let module = |index: usize, path: &str, kind: &str| {
+        let kind = format!("sentence_transformers.sparse_encoder.models.{kind}");
+        json!({"idx": index, "name": index.to_string(), "path": path, "type": kind})
+    };
     sandbox.write(
         "model/modules.json",
         json!([module(0, "", "MLMTransformer"), module(1, "1_SpladePooling", "SpladePooling")]).to_string(),

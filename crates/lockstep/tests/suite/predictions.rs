@@ -62,6 +62,14 @@ fn a_fixed_length_or_an_unnamed_output_changes_no_prediction() {
 }
 
 #[test]
+fn a_json_string_is_run_as_it_is_and_an_empty_pair_is_none() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @variants/gpt2-text-classification out --no-verify --tokenizer @models/gpt2");
+    sandbox.write_lines("s.jsonl", &[json!({"text": " dog ", "text_pair": ""})]);
+    assert_eq!(predictions(&sandbox, "--samples s.jsonl"), predictions(&sandbox, "--text ~dog~"));
+}
+
+#[test]
 fn several_labels_and_a_regression_are_scored_as_the_config_says() {
     let sandbox = Sandbox::with_model("models/bert");
     let [regression, several] = ["regression", "multi_label_classification"].map(|kind| {

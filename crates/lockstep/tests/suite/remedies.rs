@@ -59,8 +59,8 @@ fn a_retrained_model_is_recorded_again_with_the_command_that_is_offered() {
         let sandbox = Sandbox::with_model("models/bert");
         sandbox.write("my dev.txt", sentences(5).join("\n"));
         sandbox.run(0, &format!("record model baseline.safetensors --dtype {dtype} --samples my~dev.txt --skip holes"));
-        // This is within what int8 may lose.
-        sandbox.retrain(1.002, |_| true);
+        // This is within what int8 may lose, and leaves all that it keeps in fp32 as it was.
+        sandbox.retrain(1.002, |name| name.ends_with("value.weight"));
         sandbox.run(0, &format!("convert model out --dtype {dtype}"));
         assert_eq!(sandbox.report(1, "verify @models/bert out")["blame"], "weights");
         let stdout = sandbox.run(1, "verify baseline.safetensors out").stdout;

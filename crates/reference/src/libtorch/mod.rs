@@ -165,21 +165,7 @@ impl Reference for Libtorch {
     }
 
     fn weights(&self) -> Result<Vec<WeightSummary>> {
-        let mut seen = BTreeSet::new();
-        let names = self.graphs.values().flat_map(Graph::weights).map(|(name, _)| name);
-        let mut summaries = Vec::new();
-        for name in names.filter(|name| seen.insert(*name)) {
-            let tensor = self.weights.require(name)?;
-            let (reader, mut summary) = (tensor.reader()?, WeightSummary::new(name, tensor.shape.clone()));
-            let mut block = vec![0.0; WeightSummary::BLOCK.min(tensor.count())];
-            for start in (0..tensor.count()).step_by(WeightSummary::BLOCK) {
-                let block = &mut block[..WeightSummary::BLOCK.min(tensor.count() - start)];
-                reader.read(start, block)?;
-                summary.add(block);
-            }
-            summaries.push(summary);
-        }
-        Ok(summaries)
+        self.weights.summaries(self.graphs.values().flat_map(Graph::weights).map(|(name, _)| name))
     }
 
     fn describe(&self) -> String {

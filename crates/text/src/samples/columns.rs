@@ -131,7 +131,7 @@ impl Columns {
 
 fn string(value: Value) -> Result<String> {
     match value {
-        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::String(text) => Ok(text),
         Value::Null => Ok(String::new()),
         Value::Number(number) => Ok(number.to_string()),
         _ => Err(not_a_text()),

@@ -102,7 +102,7 @@ impl Reader<'_, '_> {
         }
         self.records += 1;
         let sample = match record {
-            Value::String(text) => Sample::of(Text::single(text.trim())),
+            Value::String(text) => Sample::of(Text::single(text)),
             Value::Object(record) if record.is_empty() => return Ok(Continue(())),
             Value::Object(record) => self.sample(&record).map_err(|error| self.locate(error))?,
             _ => return Err(self.locate(Error::input("it is not an object or a string"))),

@@ -35,7 +35,7 @@ pub fn read(file: &SampleFile, layout: &TableLayout, sink: &mut Sink<'_>) -> Res
             return Err(mixed_quotes(row.line, stray_line));
         }
         layout.check_width(&row)?;
-        let field = |index: usize| row.fields.get(index).map_or(Value::Null, |field| field.as_str().into());
+        let field = |index: usize| row.fields.get(index).map_or(Value::Null, |field| field.trim().into());
         let sample = layout.columns.sample(field).map_err(|error| error.within(format!("line {}", row.line)))?;
         if sink.offer(row.line, sample)?.is_break() {
             break;

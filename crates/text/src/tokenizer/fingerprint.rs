@@ -89,7 +89,10 @@ impl Fingerprint {
     pub fn difference(&self, other: &Tokenizer, relevance: Relevance) -> Result<Option<String>> {
         let digests = other.digests()?;
         if digests.vocabulary != self.sha256 {
-            let sizes = format!("{} tokens, and the model's has {}", digests.tokens, self.tokens);
+            let sizes = match digests.tokens == self.tokens {
+                true => "as many tokens as the model's, but not the same ones with the same ids".into(),
+                false => format!("{} tokens, and the model's has {}", digests.tokens, self.tokens),
+            };
             return Ok(Some(format!("has another vocabulary: {sizes}")));
         }
         for probe in &self.probes {

@@ -30,7 +30,7 @@ pub struct Recording {
     /// Of each kept element, the f64 result. From version 2 on, that is also what `values` holds.
     exact: Vec<f64>,
     summaries: Vec<Summary>,
-    /// A line of JSON for each chunk of samples. They are parsed one at a time, so that many samples cost little memory.
+    /// A line of JSON for each chunk of samples. They are parsed one at a time, to spare memory.
     chunks: Vec<u8>,
     /// The values of the reference's decisions on the samples.
     decisions: Vec<f32>,

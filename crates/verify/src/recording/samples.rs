@@ -1,5 +1,6 @@
 //! The user's samples in a recording: their texts, labels and tokens, with the reference's decisions.
 
+use std::convert::identity;
 use std::ops::Range;
 use std::slice;
 
@@ -37,7 +38,7 @@ impl Recorder {
         let interface = plan.interface;
         // Scoring now refuses a label that no later check could read.
         let mut totals = Totals::new(interface, None, source, plan.settings.progress);
-        for_each_chunk(&plan, &samples.texts(), samples.batching, |mut chunk| {
+        for_each_chunk(&plan, &samples.texts(), samples.batching, identity, |mut chunk| {
             let (mut readings, mut outputs) = (chunk.slots(), Vec::new());
             for batch in &mut chunk.batches {
                 let [singles, doubles] = self.run(check, slice::from_mut(&mut batch.case))?.map(|steps| steps.concat());

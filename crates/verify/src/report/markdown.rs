@@ -12,7 +12,7 @@ pub fn render(rows: &[Row]) -> String {
         lines.push(format!("| {} | {status} | {:.1} s | {} |", cell(&row.name), row.seconds, cell(&row.message)));
     }
     for (row, report) in rows.iter().filter_map(|row| Some((row, row.report.as_ref()?))) {
-        if !report.passed || rows.len() == 1 {
+        if !report.passed || rows.len() == 1 || !report.gates.is_empty() {
             let texts = report
                 .cases
                 .iter()

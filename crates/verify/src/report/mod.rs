@@ -243,7 +243,7 @@ pub struct ModuleRange {
 pub struct Weights {
     /// How many the model has. It is zero for a recording that does not know them.
     pub total: usize,
-    /// How many of them could be found in the export. Quantized ones cannot.
+    /// How many of them could be found in the export. Those that another tool has quantized cannot.
     pub compared: usize,
     /// The names of those that differ.
     pub differing: Vec<String>,

@@ -45,7 +45,7 @@ impl Report {
                 (group.decided_by, group.decided_in) = (output.decided_by, output.decided_in.clone());
             }
             (group.max_abs, group.passed) = (group.max_abs.max(output.max_abs), group.passed && output.passed);
-            (group.cosine, group.rounding) = (group.cosine.min(output.cosine), group.rounding.or(output.rounding));
+            group.rounding = group.rounding.or(output.rounding);
             group.compared += output.compared;
         }
         groups
@@ -107,12 +107,12 @@ impl Report {
             (Blame::Optimiser, _) => {
                 "ONNX Runtime's optimiser is at fault: the graph passes without it (--level none)".into()
             }
-            (Blame::Graph, Some(_)) if self.precision != "fp32" => format!(
+            (Blame::Graph, Some(_)) if self.precision != "fp32" && has_all_weights => format!(
                 "the export is further off than {} may be, also without ONNX Runtime's optimisations",
                 self.precision
             ),
-            // Other weights would show in the plainest case too.
-            _ if has_all_weights || self.condition.is_some() => {
+            // In fp32, other weights would show in the plainest case too.
+            _ if has_all_weights || (self.condition.is_some() && self.precision == "fp32") => {
                 "the graph is at fault: it also fails without ONNX Runtime's optimisations".into()
             }
             _ => "the fault is in the graph, or in weights that could not be compared: it also fails without ONNX \
@@ -213,7 +213,8 @@ impl Display for Divergence {
         let after = range.after.as_ref().map_or("the inputs".into(), |module| format!("{module}, which agrees,"));
         write!(
             f,
-            "first divergence: between {after} and {}{node}, which does not, with {}; no value in between could be matched",
+            "first divergence: between {after} and {}{node}, which does not, with {}; \
+             no value in between could be matched",
             range.until, self.case
         )
     }

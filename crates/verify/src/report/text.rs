@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::figures::metric;
 use super::sentences::result;
-use super::words::{excerpt, list, number, number_beside, printable};
+use super::words::{excerpt, list, number, printable};
 use super::{ChangedSample, Report};
 
 /// How many changed samples are shown, and how much of each. The JSON and HTML reports have more.
@@ -83,18 +83,15 @@ impl Text<'_> {
 
 fn outputs(report: &Report) -> Vec<String> {
     let outputs = report.grouped_outputs().into_iter();
-    let rows = outputs.map(|output| {
-        [
-            printable(&output.name),
-            number(output.max_abs),
-            number_beside(output.cosine.min(1.0), 1.0, 5),
-            output.verdict().into(),
-        ]
-    });
-    if report.precision != "fp32" {
-        return table(["output", "largest difference", "cosine", "result"], rows);
+    if report.precision == "fp32" {
+        let rows = outputs.map(|output| [printable(&output.name), number(output.max_abs), output.verdict().into()]);
+        return table(["output", "largest difference", "result"], rows);
     }
-    table(["output", "largest difference", "result"], rows.map(|[name, largest, _, verdict]| [name, largest, verdict]))
+    let rows = outputs.map(|output| {
+        let [measured, allowed] = output.decided_by.map(|by| [by.measured(), by.allowed()]).unwrap_or_default();
+        [printable(&output.name), measured, allowed, output.verdict().into()]
+    });
+    table(["output", "deciding figure", "allowed", "result"], rows)
 }
 
 fn figures(report: &Report) -> Vec<String> {

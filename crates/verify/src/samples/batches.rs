@@ -3,7 +3,7 @@
 use lockstep_error::Result;
 use lockstep_interface::TokenRow;
 use lockstep_metrics::{Decision, Goal, Item, Lengths, Reading};
-use lockstep_text::Texts;
+use lockstep_text::{Sample, Texts};
 use serde::{Deserialize, Serialize};
 
 use super::{CASE_NAME, goal};
@@ -49,6 +49,7 @@ pub fn for_each_chunk(
     plan: &Plan<'_>,
     texts: &Texts,
     batching: Batching,
+    prepare: fn(Sample) -> Sample,
     mut take: impl FnMut(Chunk) -> Result<()>,
 ) -> Result<()> {
     let (goal, tokenizer) = (goal(plan.interface), plan.require_tokenizer()?);
@@ -57,11 +58,8 @@ pub fn for_each_chunk(
     let lengths = Lengths { longest, window_overlap: batching.window_overlap, question: batching.question_length };
     let batcher = Batcher { plan, texts, goal, batch_size: batching.batch_size };
     let (mut start, mut items) = (0, Vec::new());
-    texts.for_each(&mut |mut sample| {
-        if !batching.reads_labels {
-            sample.label = Default::default();
-        }
-        let item = Item::new(goal, sample, tokenizer, lengths);
+    texts.for_each(&mut |sample| {
+        let item = Item::new(goal, prepare(sample), tokenizer, lengths);
         items.push(item.map_err(|error| error.within(place(texts, start + items.len())))?);
         if items.len() < SORTED_BATCHES.saturating_mul(batching.batch_size) {
             return Ok(());

@@ -4,10 +4,12 @@ mod batches;
 mod outputs;
 mod totals;
 
+use std::convert::identity;
+
 use lockstep_error::Result;
 use lockstep_interface::{Arithmetic, Backend, Interface, Task};
 use lockstep_metrics::{Goal, Item, Reading, kl_divergence};
-use lockstep_text::Texts;
+use lockstep_text::{Sample, Texts};
 use ndarray::ArrayViewD;
 use rayon::prelude::*;
 
@@ -46,7 +48,7 @@ pub(crate) fn check<'a>(
     let plan = check.plan.clone();
     let source = samples.file.path.display().to_string();
     let mut totals = Totals::new(plan.interface, plan.tokenizer, source, plan.settings.progress);
-    for_each_chunk(&plan, &samples.texts(), samples.batching, |mut chunk| {
+    for_each_chunk(&plan, &samples.texts(), samples.batching, identity, |mut chunk| {
         let (mut expected, mut actual) = (chunk.slots(), chunk.slots());
         for batch in &mut chunk.batches {
             let Some([reference, export]) = run_both(check, export, batch, findings)? else { continue };
@@ -110,7 +112,7 @@ pub fn run_texts<T: Send>(
     read: impl Fn(&Item, usize, &[ArrayViewD<'_, f32>]) -> T + Sync,
     mut emit: impl FnMut(&Item, Vec<T>) -> Result<()>,
 ) -> Result<()> {
-    for_each_chunk(plan, texts, batching, |mut chunk| {
+    for_each_chunk(plan, texts, batching, as_a_pipeline_takes_it, |mut chunk| {
         let mut slots = chunk.slots();
         for batch in &mut chunk.batches {
             let steps = batch.case.run(export, plan.interface)?;
@@ -122,4 +124,11 @@ pub fn run_texts<T: Send>(
         }
         Ok(())
     })
+}
+
+/// Tags would split the text into words. And for transformers, an empty second text is none.
+fn as_a_pipeline_takes_it(mut sample: Sample) -> Sample {
+    sample.label = Default::default();
+    sample.text.second.take_if(|second| second.is_empty());
+    sample
 }

@@ -49,7 +49,11 @@ impl Check {
         lockstep_reference::reuse_processes();
         let outcome = matrix.run(|row| {
             let (name, message) = (printable(&row.name), printable(&row.message));
-            console.text(format!("{name:width$}  {:7} {:5.1} s  {message}", row.status, row.seconds))
+            console.text(format!("{name:width$}  {:7} {:5.1} s  {message}", row.status, row.seconds))?;
+            // A row that fails is shown whole at the end.
+            let passing =
+                row.all_of().into_iter().filter_map(|file| file.report).filter(|_| row.status == Status::Passed);
+            passing.flat_map(|report| report.gates).try_for_each(|gate| console.text(format!("  ok: {gate}")))
         })?;
 
         for row in &outcome.rows {
