@@ -158,7 +158,7 @@ fn a_fault_that_only_a_sample_shows_fails_and_is_listed_against_a_recording_too(
         let report = sandbox.report(1, &command);
         let sample = &report["changed_samples"][0];
         assert_eq!((&report["changed"], &sample["row"], &sample["label"]), (&1.into(), &41.into(), &"good".into()));
-        assert!(sample["text"] == long.trim() && sample["reference"] != sample["onnx"], "{sample}");
+        assert!(sample["text"] == long && sample["reference"] != sample["onnx"], "{sample}");
     }
 }
 
