@@ -3,7 +3,7 @@
 use lockstep_error::{Error, Result};
 use ndarray::ArcArray;
 
-use crate::{Array, Arrays, Backend, Interface, Meaning, Port, Stage};
+use crate::{Array, Arrays, Backend, CacheKind, Interface, Meaning, Port, Stage};
 
 /// One call of a back end.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +43,24 @@ impl<'a> Chain<'a> {
             }
         }
         Ok(Call { stage: self.next, inputs })
+    }
+
+    /// Goes on from these of the rows so far, which must all be continuations of one prompt.
+    pub fn reorder_beams(&mut self, rows: &[usize]) -> Result<()> {
+        let ports = self.interface.ports(self.next)?;
+        for (name, array) in &mut self.carried {
+            let count = array.shape().first().copied().unwrap_or(0);
+            if rows.iter().any(|&row| row >= count) {
+                return Err(Error::input(format!("{name} does not have a row for each beam")));
+            }
+            // What comes from an encoder is the same in every row.
+            let differs_by_row =
+                ports.input(name).is_some_and(|port| port.meaning == Meaning::Past(CacheKind::SelfAttention));
+            if differs_by_row || count != rows.len() {
+                *array = array.select_rows(rows);
+            }
+        }
+        Ok(())
     }
 
     /// Takes in what `call` gave. Returns the outputs that mean something.

@@ -2,22 +2,44 @@
 
 use std::path::Path;
 
+use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::GENERATION_CONFIG;
-use lockstep_session::{Generation, Loaded, Sampling};
+use lockstep_session::{Generation, Loaded, SamplingRequest};
 use lockstep_text::Text;
 use lockstep_verify::report::count;
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::served::Served;
 use crate::{RuntimeOptions, TextOptions, companions, engines};
 
-/// How text is generated. It is greedy unless `top_k`, `top_p` or `temperature` is given.
-#[derive(Clone, Debug, Deserialize)]
+/// Unless the user or the model sets a limit.
+const DEFAULT_MAX_NEW_TOKENS: usize = 64;
+
+/// How text is generated. What is not given comes from the model's generation config, but sampling is off unless
+/// `sample`, `top_k`, `top_p` or `temperature` is given.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct GenerateOptions {
-    /// Stops after this many tokens. The default is 64.
-    pub max_new_tokens: usize,
+    /// Takes each prompt as a user's message, and applies the model's chat template.
+    pub chat: bool,
+    /// The system message of that chat.
+    pub system: Option<String>,
+    /// Stops after this many tokens. If the model sets no limit either, that is 64.
+    pub max_new_tokens: Option<usize>,
+    /// Does not stop before this many.
+    pub min_new_tokens: Option<usize>,
+    /// Searches with this many beams; 1 is greedy.
+    pub num_beams: Option<usize>,
+    /// Above 0, beams favour longer texts.
+    pub length_penalty: Option<f64>,
+    /// Above 1, tokens that have come before are less likely.
+    pub repetition_penalty: Option<f64>,
+    /// No run of this many tokens comes twice; 0 allows any.
+    pub no_repeat_ngram_size: Option<usize>,
+    /// Samples with the model's own temperature, top-k and top-p.
+    pub sample: bool,
     /// Samples among this many of the likeliest tokens; 0 for all.
     pub top_k: Option<usize>,
     /// Samples among the likeliest tokens that make up this probability; 0 for all.
@@ -33,29 +55,30 @@ pub struct GenerateOptions {
     pub progress: bool,
 }
 
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        Self {
-            max_new_tokens: 64,
-            top_k: None,
-            top_p: None,
-            temperature: None,
-            seed: 0,
-            runtime: RuntimeOptions::default(),
-            progress: false,
-        }
-    }
-}
-
 impl GenerateOptions {
-    fn sampling(&self) -> Result<Sampling> {
-        let (top_k, top_p) = (self.top_k.unwrap_or(0), self.top_p.unwrap_or(0.0));
-        let asks_to_sample = top_k > 0 || top_p > 0.0;
-        let temperature = self.temperature.unwrap_or(if asks_to_sample { 1.0 } else { 0.0 });
-        if !(0.0..=1.0).contains(&top_p) || !(0.0..f64::INFINITY).contains(&temperature) {
-            return Err(Error::input("--top-p is from 0 to 1, and --temperature from 0 up"));
+    /// With these options in the place of the model's `settings`.
+    fn generation(&self, mut settings: Json) -> Result<Generation> {
+        if self.system.is_some() && !self.chat {
+            return Err(Error::input("--system needs --chat"));
         }
-        Ok(Sampling { top_k, top_p, temperature, seed: self.seed })
+        if [self.length_penalty, self.repetition_penalty].into_iter().flatten().any(|penalty| !penalty.is_finite()) {
+            return Err(Error::input("a penalty must be a finite number"));
+        }
+        let given = [
+            ("max_new_tokens", json!(self.max_new_tokens)),
+            ("min_new_tokens", json!(self.min_new_tokens)),
+            ("num_beams", json!(self.num_beams)),
+            ("length_penalty", json!(self.length_penalty)),
+            ("repetition_penalty", json!(self.repetition_penalty)),
+            ("no_repeat_ngram_size", json!(self.no_repeat_ngram_size)),
+        ];
+        settings
+            .extend(given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
+        let Self { top_k, top_p, temperature, seed, .. } = *self;
+        Generation::new(
+            &settings,
+            SamplingRequest { uses_models_settings: self.sample, top_k, top_p, temperature, seed },
+        )
     }
 }
 
@@ -80,7 +103,8 @@ pub fn generate(
     mut emit: impl FnMut(Generated<'_>) -> Result<()>,
 ) -> Result<()> {
     let prompts = prompts.to_texts()?;
-    options.sampling()?;
+    // Options that cannot be used are refused before anything is downloaded.
+    options.generation(Json::new())?;
     let served = Served::open(export.as_ref(), options.progress)?;
     let mut generator = Generator::load(&served, options)?;
     for note in generator.notes() {
@@ -96,17 +120,15 @@ pub(crate) struct Generator<'a> {
     served: &'a Served,
     onnx: Loaded,
     generation: Generation,
-    sampling: Sampling,
-    max_new_tokens: usize,
+    options: &'a GenerateOptions,
 }
 
 impl<'a> Generator<'a> {
-    pub fn load(served: &'a Served, options: &GenerateOptions) -> Result<Self> {
-        let generation_config = companions::config_in(&served.export.folder, GENERATION_CONFIG)?;
-        let generation =
-            Generation::new(if generation_config.is_empty() { &served.config } else { &generation_config });
+    pub fn load(served: &'a Served, options: &'a GenerateOptions) -> Result<Self> {
+        let settings = companions::config_in(&served.export.folder, GENERATION_CONFIG)?;
+        let generation = options.generation(if settings.is_empty() { served.config.clone() } else { settings })?;
         let onnx = served.export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
-        Ok(Self { served, onnx, generation, sampling: options.sampling()?, max_new_tokens: options.max_new_tokens })
+        Ok(Self { served, onnx, generation, options })
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -118,20 +140,33 @@ impl<'a> Generator<'a> {
 
     pub fn continue_text(&mut self, text: &Text, mut emit: impl FnMut(Generated<'_>) -> Result<()>) -> Result<()> {
         let Served { export, tokenizer, .. } = self.served;
-        let prompt = tokenizer.encode(text, None)?.ids;
+        let prompt = match (self.options.chat, &text.second) {
+            (false, _) => tokenizer.encode(text, None)?.ids,
+            (true, None) => tokenizer.encode_conversation(self.options.system.as_deref(), &text.first)?,
+            (true, Some(_)) => return Err(Error::input("--chat takes single texts, and no pairs")),
+        };
         if let Some(vocabulary) = self.served.vocabulary() {
             tokenizer.check_ids(&prompt, vocabulary)?;
         }
-        let mut max_new_tokens = self.max_new_tokens;
+        let start = self.generation.start(export, &prompt)?;
+        let mut max_new_tokens = self.generation.max_new_tokens(start.len())?.unwrap_or(DEFAULT_MAX_NEW_TOKENS);
         if let Some(room) = room_after(self.served, prompt.len())?.filter(|&room| room < max_new_tokens) {
             emit(Generated::Note(&format!("the model has room for only {}", count(room, "new token"))))?;
             max_new_tokens = room;
         }
         let mut stream = tokenizer.stream(if export.has_encoder() { &[] } else { &prompt });
-        let mut emit_text = |text: Option<String>| text.map_or(Ok(()), |text| emit(Generated::Text(&text)));
-        let mut emit_token = |id| emit_text(stream.push(id)?);
-        self.generation.run(export, &mut self.onnx, &prompt, max_new_tokens, self.sampling, &mut emit_token)?;
-        emit_text(stream.finish()?)
+        let mut is_blank = true;
+        let mut emit_text = |text: Option<String>| {
+            let Some(text) = text else { return Ok(()) };
+            is_blank &= text.trim().is_empty();
+            emit(Generated::Text(&text))
+        };
+        self.generation.run(export, &mut self.onnx, &prompt, max_new_tokens, &mut |id| emit_text(stream.push(id)?))?;
+        emit_text(stream.finish()?)?;
+        if is_blank && !self.options.chat && tokenizer.chat_template().is_some() {
+            emit(Generated::Note("the model stopped at once; it is a chat model, so pass --chat"))?;
+        }
+        Ok(())
     }
 }
 

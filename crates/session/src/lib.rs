@@ -19,7 +19,7 @@ mod weights;
 
 pub use binding::Binding;
 pub use export::{Export, Loaded, SUBFOLDER, describes_model};
-pub use generate::{Generation, Sampling};
+pub use generate::{Generation, SamplingRequest};
 pub use layout::{default_export, exports_among, onnx_files};
 pub use part::Part;
 pub use provider::{Placement, Provider};

@@ -175,7 +175,8 @@ fn generate(
     mut emit: impl FnMut(Prediction) -> Result<()>,
 ) -> Result<Vec<String>> {
     let (runtime, progress) = (options.runtime.clone(), options.progress);
-    let mut generator = Generator::load(served, &GenerateOptions { runtime, progress, ..GenerateOptions::default() })?;
+    let options = GenerateOptions { runtime, progress, ..GenerateOptions::default() };
+    let mut generator = Generator::load(served, &options)?;
     texts.for_each(&mut |sample| {
         let mut generated_text = if served.export.has_encoder() { String::new() } else { sample.text.first.clone() };
         generator.continue_text(&sample.text, |generated| {

@@ -174,7 +174,7 @@ fn the_library_generates_and_times_as_the_command_does() {
     sandbox.run(0, "convert @models/t5 out --no-verify");
     let texts = TextOptions { texts: vec!["the ferry".into(), "soup".into()], ..Default::default() };
     let mut text = String::new();
-    let options = GenerateOptions { max_new_tokens: 6, top_k: Some(20), ..Default::default() };
+    let options = GenerateOptions { max_new_tokens: Some(6), top_k: Some(20), ..Default::default() };
     let collect = |generated: Generated<'_>| {
         match generated {
             Generated::Text(piece) => text.push_str(piece),

@@ -1,73 +1,81 @@
 //! Generates tokens from an export.
 
+mod beams;
 mod config;
+mod decoder;
+mod processors;
 mod sampling;
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Array, Arrays, Backend, Chain, TokenBatch, TokenRow, names};
-use ndarray::Axis;
+use lockstep_interface::Backend;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use crate::Export;
 
-pub use config::Generation;
-pub use sampling::Sampling;
+use config::Search;
+pub use config::{Generation, SamplingRequest};
+use decoder::Decoder;
+use processors::Prompt;
+use sampling::Sampling;
 
 impl Generation {
-    /// Passes up to `max_new_tokens` to `emit`, a stop token aside.
+    /// Passes up to `max_new_tokens` to `emit`, a stop token aside. Beams give them all at the end.
     pub fn run(
         &self,
         export: &Export,
         backend: &mut dyn Backend,
-        prompt: &[u32],
+        ids: &[u32],
         max_new_tokens: usize,
-        sampling: Sampling,
         emit: &mut dyn FnMut(u32) -> Result<()>,
     ) -> Result<()> {
-        let one_row = |ids: &[u32]| TokenBatch::new(vec![TokenRow::new(ids, &[])]);
-        let interface = export.interface();
-        let mut chain = Chain::new(&interface);
-        let mut tokens = if export.has_encoder() {
-            chain.step(backend, one_row(prompt)?.inputs())?;
-            let missing = || Error::input("the export's config has no decoder_start_token_id or bos_token_id");
-            one_row(&[self.decoder_start.or(self.bos).ok_or_else(missing)?])?
-        } else if prompt.is_empty() {
-            let missing = || Error::input("the prompt is empty, and the export's config has no bos_token_id");
-            one_row(&[self.bos.ok_or_else(missing)?])?
-        } else {
-            one_row(prompt)?
-        };
+        if max_new_tokens == 0 {
+            return Ok(());
+        }
+        let (interface, start) = (export.interface(), self.start(export, ids)?);
+        let prompt = Prompt { ids, start: &start, max_new_tokens, eos: &self.eos };
+        let mut decoder = Decoder::start(&interface, backend, prompt)?;
+        match &self.search {
+            Search::Single(sampling) => self.run_single(&mut decoder, prompt, sampling, emit),
+            Search::Beams(search) => {
+                let tokens = search.run(&mut decoder, &self.processors, prompt)?;
+                tokens.into_iter().take_while(|token| !self.eos.contains(token)).try_for_each(emit)
+            }
+        }
+    }
 
-        let mut random = ChaCha8Rng::seed_from_u64(sampling.seed);
-        let mut cached = 0;
-        for step in 1..=max_new_tokens {
-            let outputs = chain.step(backend, tokens.inputs_of(cached..tokens.columns()))?;
-            let logits = last_logits(&outputs)?;
-            let token = match (self.forced_eos, self.forced_bos) {
-                (Some(forced), _) if step == max_new_tokens => forced,
-                (_, Some(forced)) if tokens.columns() == 1 => forced,
-                _ => sampling.pick(&logits, &mut random)?,
-            };
+    /// The tokens that the decoder starts with.
+    pub fn start(&self, export: &Export, ids: &[u32]) -> Result<Vec<u32>> {
+        if export.has_encoder() {
+            let missing = || Error::input("the export's config has no decoder_start_token_id or bos_token_id");
+            Ok(vec![self.decoder_start.or(self.bos).ok_or_else(missing)?])
+        } else if ids.is_empty() {
+            let missing = || Error::input("the prompt is empty, and the export's config has no bos_token_id");
+            Ok(vec![self.bos.ok_or_else(missing)?])
+        } else {
+            Ok(ids.into())
+        }
+    }
+
+    fn run_single(
+        &self,
+        decoder: &mut Decoder<'_>,
+        prompt: Prompt<'_>,
+        sampling: &Sampling,
+        emit: &mut dyn FnMut(u32) -> Result<()>,
+    ) -> Result<()> {
+        let (mut tokens, mut random) = (prompt.start.to_vec(), ChaCha8Rng::seed_from_u64(sampling.seed));
+        for _ in 0..prompt.max_new_tokens {
+            let mut scores = decoder.next_logits()?.concat();
+            self.processors.apply(prompt, &tokens, &mut scores);
+            let token = sampling.pick(&scores, &mut random)?;
             if self.eos.contains(&token) {
                 break;
             }
             emit(token)?;
-            if export.has_cache() {
-                cached = tokens.columns();
-            }
-            tokens.push(&[token.into()])?;
+            tokens.push(token);
+            decoder.push(&[(0, token)])?;
         }
         Ok(())
-    }
-}
-
-/// The scores for the token that comes next.
-fn last_logits(outputs: &Arrays) -> Result<Vec<f32>> {
-    match outputs.get(names::LOGITS).map(Array::to_f32) {
-        Some(logits) if logits.ndim() == 3 && !logits.is_empty() => {
-            Ok(logits.index_axis(Axis(1), logits.shape()[1] - 1).iter().copied().collect())
-        }
-        _ => Err(Error::input("the export gives no logits for a vocabulary, so it cannot generate")),
     }
 }

@@ -16,17 +16,20 @@ pub struct Sampling {
     pub seed: u64,
 }
 
-struct Candidate {
-    token: u32,
-    logit: f32,
+pub struct Candidate {
+    pub token: u32,
+    pub logit: f32,
 }
 
 impl Sampling {
-    pub(super) fn pick(&self, logits: &[f32], random: &mut ChaCha8Rng) -> Result<u32> {
-        let broken = || Error::input("the export's logits are not finite").with_hint("run `lockstep verify` on it");
-        let is_greedy = self.temperature == 0.0;
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
+    pub fn pick(&self, logits: &[f32], random: &mut ChaCha8Rng) -> Result<u32> {
+        let is_greedy = self.is_greedy();
         let candidates = likeliest(logits, if is_greedy { 1 } else { self.top_k });
-        let best = candidates.first().filter(|best| best.logit.is_finite()).ok_or_else(broken)?;
+        let best = candidates.first().filter(|best| best.logit.is_finite()).ok_or_else(no_token)?;
         if is_greedy {
             return Ok(best.token);
         }
@@ -35,12 +38,17 @@ impl Sampling {
         if self.top_p > 0.0 {
             weights.truncate(nucleus_size(&weights, self.top_p));
         }
-        Ok(candidates[WeightedIndex::new(weights).map_err(|_| broken())?.sample(random)].token)
+        Ok(candidates[WeightedIndex::new(weights).map_err(|_| no_token())?.sample(random)].token)
     }
 }
 
+pub fn no_token() -> Error {
+    Error::input("no token can come next: the export's logits are not finite, or the settings ban every token")
+        .with_hint("run `lockstep verify` on it")
+}
+
 /// The best `count` tokens, or all for zero, the best first.
-fn likeliest(logits: &[f32], count: usize) -> Vec<Candidate> {
+pub fn likeliest(logits: &[f32], count: usize) -> Vec<Candidate> {
     let mut candidates: Vec<_> = (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }).collect();
     if (1..candidates.len()).contains(&count) {
         candidates.select_nth_unstable_by(count - 1, best_first);

@@ -1,4 +1,5 @@
-//! The chat template that a sentence-transformers model may put every text through.
+//! Chat templates: for a conversation with a chat model, and for a sentence-transformers model that puts every text
+//! through one.
 
 use lockstep_error::{Error, Result};
 use lockstep_files::read_text;
@@ -26,13 +27,7 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str, options: &ChatOptions, config: &TokenizerConfig) -> Result<Self> {
-        let mut variables = Json::new();
-        variables.insert("tools".into(), Value::Null);
-        variables.insert("documents".into(), Value::Null);
-        variables.insert("add_generation_prompt".into(), false.into());
-        for (key, token) in named_special_tokens(config) {
-            variables.insert(key, token.content.into());
-        }
+        let mut variables = variables(config, false);
         variables.extend(options.variables.clone());
         let is_structured = match options.format.as_str() {
             "auto" => STRUCTURED_HINTS.iter().any(|hint| source.contains(hint)),
@@ -67,6 +62,29 @@ impl ChatTemplate {
         variables.insert("messages".into(), messages.into());
         self.template.render(&variables).map_err(template_error)
     }
+}
+
+/// The conversation so far, up to where the model's answer starts.
+pub fn render_conversation(source: &str, config: &TokenizerConfig, system: Option<&str>, user: &str) -> Result<String> {
+    let system = system.map(|content| json!({"role": "system", "content": content}));
+    let mut variables = variables(config, true);
+    variables.insert("messages".into(), system.into_iter().chain([json!({"role": "user", "content": user})]).collect());
+    Template::compile(source).and_then(|template| template.render(&variables)).map_err(|cause| {
+        let flag = if variables["messages"][0]["role"] == "system" { "--system" } else { "--chat" };
+        template_error(cause).with_hint(format!("leave out {flag}, and write the whole prompt yourself"))
+    })
+}
+
+/// What a template is given beside the messages.
+fn variables(config: &TokenizerConfig, add_generation_prompt: bool) -> Json {
+    let mut variables = Json::new();
+    variables.insert("tools".into(), Value::Null);
+    variables.insert("documents".into(), Value::Null);
+    variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
+    for (key, token) in named_special_tokens(config) {
+        variables.insert(key, token.content.into());
+    }
+    variables
 }
 
 /// The tokenizer's default chat template, if it has one.

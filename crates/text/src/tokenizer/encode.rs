@@ -4,7 +4,7 @@ use lockstep_error::{Error, Result};
 use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection, TruncationParams, truncate_encodings};
 
-use super::chat::ChatTemplate;
+use super::chat::{ChatTemplate, render_conversation};
 use super::{Tokenizer, guarded};
 
 /// The longest text that is encoded. The library needs up to 600 bytes for each byte of it.
@@ -60,6 +60,15 @@ impl Tokenizer {
             Some(chat) if text.second.is_none() || chat.carries_pairs => self.encode_chat(chat, text, max_length),
             _ => self.encode_plain(text, max_length),
         }
+    }
+
+    /// The prompt for a chat model's answer to the `user`.
+    pub fn encode_conversation(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
+        let source = self.chat_template().ok_or_else(|| {
+            Error::input("the model has no chat template")
+                .with_hint("leave out --chat, or put its chat_template.jinja beside the tokenizer")
+        })?;
+        Ok(self.split(&render_conversation(source, &self.config, system, user)?)?.get_ids().to_vec())
     }
 
     /// Refuses a pair that sentence-transformers would refuse.

@@ -8,17 +8,42 @@ use lockstep::{GenerateOptions, Generated, Result};
 use crate::flags::{RuntimeFlags, TextFlags};
 use crate::{Console, Exit};
 
-/// Stream text from an export: greedy, unless a sampling option is given
+/// Stream text from an export, as its generation config says, but with sampling off unless you ask for it
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   lockstep generate out/ --text \"The capital of France is\" --max-new-tokens 12
+  lockstep generate out/ --chat --system \"Answer in a word.\" --text \"What is the capital of Italy?\"
   lockstep generate out/ --samples prompts.txt --top-p 0.9 --temperature 0.7 --seed 1")]
 pub struct Generate {
     /// A folder, a Hub id or an .onnx file, with its tokenizer
     export: PathBuf,
-    /// Stop after this many tokens
-    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().max_new_tokens)]
-    max_new_tokens: usize,
+    /// Take each text as a user's message, and apply the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// The system message of that chat
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Stop after this many tokens. If the model sets no limit either, 64
+    #[arg(long, value_name = "N")]
+    max_new_tokens: Option<usize>,
+    /// Do not stop before this many
+    #[arg(long, value_name = "N")]
+    min_new_tokens: Option<usize>,
+    /// Search with this many beams; 1 is greedy
+    #[arg(long, value_name = "N")]
+    num_beams: Option<usize>,
+    /// Above 0, beams favour longer texts
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    length_penalty: Option<f64>,
+    /// Above 1, tokens that have come before are less likely
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f64>,
+    /// No run of this many tokens comes twice; 0 allows any
+    #[arg(long, value_name = "N")]
+    no_repeat_ngram_size: Option<usize>,
+    /// Sample with the model's own temperature, top-k and top-p
+    #[arg(long)]
+    sample: bool,
     /// Sample among the likeliest K tokens; 0 for all
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
@@ -40,7 +65,15 @@ pub struct Generate {
 impl Generate {
     pub fn run(self, console: &Console) -> Result<Exit> {
         let options = GenerateOptions {
+            chat: self.chat,
+            system: self.system,
             max_new_tokens: self.max_new_tokens,
+            min_new_tokens: self.min_new_tokens,
+            num_beams: self.num_beams,
+            length_penalty: self.length_penalty,
+            repetition_penalty: self.repetition_penalty,
+            no_repeat_ngram_size: self.no_repeat_ngram_size,
+            sample: self.sample,
             top_k: self.top_k,
             top_p: self.top_p,
             temperature: self.temperature,
