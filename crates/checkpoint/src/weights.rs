@@ -50,6 +50,8 @@ pub(crate) enum Data {
     },
     /// They are strided or compressed in a TorchScript archive.
     Archived(Arc<torchscript::View>),
+    /// They are worked out whenever they are read.
+    Computed(Arc<dyn Fn() -> Result<Vec<f32>> + Send + Sync>),
     /// An adapter updated `base`, or with no update put it in the place of the model's own.
     Adapted {
         base: Arc<Stored>,
@@ -109,6 +111,17 @@ impl Weights {
         self.0.get(name)
     }
 
+    /// Gives a tensor other `values`, which must be as many.
+    pub fn substitute(
+        &mut self,
+        name: &str,
+        values: impl Fn() -> Result<Vec<f32>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let shape = self.require(name)?.shape.clone();
+        self.0.insert(name.into(), Stored { shape, element: Element::F32, data: Data::Computed(Arc::new(values)) });
+        Ok(())
+    }
+
     pub fn require(&self, name: &str) -> Result<&Stored> {
         self.get(name).ok_or_else(|| Error::input(format!("the checkpoint has no tensor {name}")))
     }
@@ -153,6 +166,7 @@ impl Stored {
                 OpenData::Memory { element, bytes: tensor.read().map_err(|cause| damaged(path, cause))? }
             }
             Data::Archived(view) => OpenData::Memory { element, bytes: view.read()? },
+            Data::Computed(values) => OpenData::Memory { element, bytes: bytemuck::pod_collect_to_vec(&values()?) },
             Data::Adapted { base, update: None, .. } => return base.reader(),
             Data::Adapted { base, update: Some(update), .. } => {
                 OpenData::Updated { base: Box::new(base.reader()?), update: update.reader()? }
@@ -161,6 +175,9 @@ impl Stored {
     }
 
     pub fn to_vec(&self) -> Result<Vec<f32>> {
+        if let Data::Computed(values) = &self.data {
+            return values();
+        }
         let mut values = vec![0.0; self.count()];
         self.reader()?.read(0, &mut values)?;
         Ok(values)

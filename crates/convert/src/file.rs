@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use lockstep_error::Result;
+use lockstep_checkpoint::Weights;
+use lockstep_error::{Error, Result};
 use lockstep_graph::{Dim, Dtype, Graph, NamedType, Sizes, Symbol};
 use lockstep_interface::{CacheKind, Interface, Meaning, Ports, Precision, Stage, names};
 use lockstep_onnx::proto::{self, Attribute, Entry, OperatorSet};
 use lockstep_onnx::{Axis, Element, Signature, Value};
 
 use crate::lower::{Initializers, lower};
-use crate::passes::{self, quantize::WeightPlan};
-use crate::payload::WeightInitializer;
-use crate::{InputType, Options, unwritable};
+use crate::passes::quantize::{Choices, Target, WeightPlan};
+use crate::payload::{Encoding, WeightInitializer};
+use crate::{Extras, InputType, Options, passes, read_back, unwritable};
 
 /// The branches of a merged decoder. The names of a branch's nodes and outputs start with the branch's.
 const FIRST_STEP_BRANCH: &str = "first_step";
@@ -31,13 +32,23 @@ pub struct OnnxFile<'a> {
 struct Part<'a> {
     graph: &'a Graph,
     ports: &'a Ports,
+    /// Whether its logits are for the next token.
+    generates: bool,
+}
+
+/// A file without its weights, and how to make those.
+pub struct Assembled<'a> {
+    pub model: proto::Model,
+    pub initializers: Vec<WeightInitializer>,
+    pub choices: Choices<'a>,
 }
 
 impl<'a> OnnxFile<'a> {
     pub fn all(interface: &'a Interface, graphs: &'a BTreeMap<Stage, Graph>) -> Result<Vec<Self>> {
         let mut files: Vec<Self> = Vec::new();
         for (&stage, graph) in graphs {
-            let part = Part { graph, ports: interface.ports(stage)? };
+            let generates = interface.task.generates() && stage != Stage::Encoder;
+            let part = Part { graph, ports: interface.ports(stage)?, generates };
             let name = match (stage, files.last_mut()) {
                 (Stage::Whole, _) => names::MODEL_FILE,
                 (Stage::Encoder, _) => names::ENCODER_FILE,
@@ -85,21 +96,29 @@ impl<'a> OnnxFile<'a> {
         Signature { inputs, outputs }
     }
 
-    /// The model without its weights, and how to make those.
-    pub fn assemble(
+    pub fn assemble<'c>(
         &self,
         options: &Options,
-        metadata: &[(&str, String)],
-    ) -> Result<(proto::Model, Vec<WeightInitializer>)> {
+        target: Target,
+        weights: &Weights,
+        extras: &'c Extras,
+    ) -> Result<Assembled<'c>> {
         let signature = self.signature(options);
         let first = self.first.rewritten(options)?;
         let next_step = self.next_step.map(|part| part.rewritten(options)).transpose()?;
         let mut shared = Initializers::new([&*first].into_iter().chain(next_step.as_deref()), &signature);
+        let target = Target { is_branch: next_step.is_some(), ..target };
+        let choices = Choices::for_graph(&first, target, weights, &extras.calibration)?;
+        let plan = |graph: &Graph| WeightPlan::new(graph, target, &choices);
         let node = match &next_step {
-            None => lower(&first, &WeightPlan::new(&first, options.precision), options, &mut shared, "", &[])?,
-            Some(next_step) => vec![merged_decoder(&first, next_step, &signature, options, &mut shared)?],
+            None => lower(&first, &plan(&first), options, &mut shared, "", &[])?,
+            Some(next_step) => vec![merged_decoder([&first, next_step], plan, &signature, options, &mut shared)?],
         };
 
+        let mut metadata_props: Vec<_> = extras.metadata.iter().map(|(key, value)| Entry::new(key, value)).collect();
+        if options.precision != Precision::Fp32 {
+            metadata_props.push(Entry::new(read_back::METADATA_KEY, list_of_rounded(&shared.weights)?));
+        }
         let graph = proto::Graph {
             node,
             name: "main".into(),
@@ -114,18 +133,33 @@ impl<'a> OnnxFile<'a> {
             producer_version: env!("CARGO_PKG_VERSION").into(),
             graph: Some(graph),
             opset_import: vec![OperatorSet { domain: Some(String::new()), version: options.opset }],
-            metadata_props: metadata.iter().map(|(key, value)| Entry::new(key, value)).collect(),
+            metadata_props,
             ..Default::default()
         };
-        Ok((model, shared.weights))
+        Ok(Assembled { model, initializers: shared.weights, choices })
     }
+}
+
+fn list_of_rounded(initializers: &[WeightInitializer]) -> Result<String> {
+    let mut encodings = BTreeMap::new();
+    for payload in initializers.iter().map(|initializer| &initializer.payload) {
+        for source in &payload.sources {
+            if *encodings.entry(source).or_insert(payload.encoding) != payload.encoding {
+                return Err(unwritable(format!("{source} would be rounded in two ways")));
+            }
+        }
+    }
+    let rounded = initializers.iter().filter(|initializer| initializer.payload.encoding != Encoding::F32);
+    serde_json::to_string(&rounded.collect::<Vec<_>>()).map_err(Error::environment)
 }
 
 impl<'a> Part<'a> {
     fn rewritten(self, options: &Options) -> Result<Cow<'a, Graph>> {
-        // In int8, padding would otherwise have a say in the range that activations are quantized to.
-        if options.optimize || options.precision == Precision::Int8 {
-            passes::optimize(self.graph, self.ports, options.precision).map(Cow::Owned)
+        let is_quantized = options.precision >= Precision::Int8;
+        if options.optimize || is_quantized {
+            // Looking for padding costs a decoder's step more than it is likely to save.
+            let skips_padding = options.optimize || !self.generates;
+            passes::optimize(self.graph, skips_padding.then_some(self.ports), options.precision).map(Cow::Owned)
         } else {
             Ok(Cow::Borrowed(self.graph))
         }
@@ -134,8 +168,8 @@ impl<'a> Part<'a> {
 
 /// The `If` that chooses between a decoder's two graphs.
 fn merged_decoder(
-    first_step: &Graph,
-    next_step: &Graph,
+    [first_step, next_step]: [&Graph; 2],
+    plan: impl Fn(&Graph) -> WeightPlan,
     signature: &Signature,
     options: &Options,
     shared: &mut Initializers,
@@ -143,7 +177,7 @@ fn merged_decoder(
     let all_outputs = first_step.output_ports();
     let mut branch = |graph: &Graph, name: &str| -> Result<proto::Graph> {
         let prefix = format!("{name}/");
-        let node = lower(graph, &WeightPlan::new(graph, options.precision), options, shared, &prefix, &all_outputs)?;
+        let node = lower(graph, &plan(graph), options, shared, &prefix, &all_outputs)?;
         let mut output = Vec::new();
         for value in &signature.outputs {
             let own = Value { name: format!("{prefix}{}", value.name), axes: None, ..value.clone() };

@@ -4,9 +4,12 @@
 
 mod file;
 mod lower;
+mod matrix;
 mod options;
 mod passes;
 mod payload;
+mod read_back;
+mod round;
 mod stream;
 
 use std::collections::BTreeMap;
@@ -16,32 +19,50 @@ use std::path::Path;
 use lockstep_checkpoint::Weights;
 use lockstep_error::{Error, Result};
 use lockstep_graph::Graph;
-use lockstep_interface::{Interface, Stage};
+use lockstep_interface::{Calibration, Interface, Stage};
 use lockstep_onnx::Signature;
 
-use file::OnnxFile;
+use file::{Assembled, OnnxFile};
 pub use lockstep_interface::Precision;
 pub use options::{InputType, OPSETS, Options};
-use payload::WeightInitializer;
+pub use passes::quantize::BLOCKS_OPSET;
+pub use read_back::RoundedWeights;
 
-/// Writes the model's ONNX files into `folder`, each with `metadata`.
+/// What goes into an export beside the model and the options.
+#[derive(Default)]
+pub struct Extras {
+    /// For each file.
+    pub metadata: Vec<(&'static str, String)>,
+    /// Where [`Options::needs_calibration`]. A layer that it lacks is rounded without it.
+    pub calibration: Calibration,
+    /// What comes before `.onnx` in each file's name.
+    pub suffix: &'static str,
+}
+
+/// Writes the model's ONNX files into `folder`.
 pub fn write(
     interface: &Interface,
     graphs: &BTreeMap<Stage, Graph>,
     weights: &Weights,
     options: &Options,
-    metadata: &[(&str, String)],
+    extras: &Extras,
     folder: &Path,
 ) -> Result<()> {
     options.check(interface)?;
     for file in OnnxFile::all(interface, graphs)? {
-        let (model, initializers) = file.assemble(options, metadata)?;
-        let path = folder.join(file.name);
-        let tensors = initializers.iter().flat_map(WeightInitializer::tensors).collect();
+        let Assembled { model, initializers, choices } =
+            file.assemble(options, options.target(interface), weights, extras)?;
+        let path = folder.join(with_suffix(file.name, extras.suffix));
+        let tensors = initializers.iter().flat_map(|initializer| initializer.tensors().into_vec()).collect();
         let placement = lockstep_onnx::lay_out(model, tensors, &path).map_err(|cause| Error::writing(&path, cause))?;
-        stream::write_weights(&initializers, weights, &placement)?;
+        stream::write_weights(&initializers, weights, &choices, &placement)?;
     }
     Ok(())
+}
+
+/// The name that an ONNX file has with [`Extras::suffix`].
+pub fn with_suffix(name: &str, suffix: &str) -> String {
+    name.replace(".onnx", &format!("{suffix}.onnx"))
 }
 
 /// The name and signature of each file that [`write()`] makes.

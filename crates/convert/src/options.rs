@@ -7,6 +7,8 @@ use lockstep_error::{Error, Result};
 use lockstep_interface::{Interface, Meaning, Precision};
 use serde::{Deserialize, Serialize};
 
+use crate::passes::quantize::{BLOCKS_OPSET, Target};
+
 pub const OPSETS: RangeInclusive<i64> = 11..=23;
 /// For a model that has no limit of its own.
 const MAX_SEQUENCE_LENGTH: usize = 1 << 16;
@@ -63,8 +65,23 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(crate) fn rename<'a>(&'a self, name: &'a str) -> &'a str {
+    /// The export's name for an input or an output.
+    pub fn rename<'a>(&'a self, name: &'a str) -> &'a str {
         self.renames.get(name).map_or(name, String::as_str)
+    }
+
+    pub(crate) fn target(&self, interface: &Interface) -> Target {
+        Target::new(self.precision, self.opset, interface.task.generates())
+    }
+
+    /// Whether the export is better for [`Extras::calibration`](crate::Extras::calibration).
+    pub fn needs_calibration(&self, interface: &Interface) -> bool {
+        self.target(interface).is_calibrated()
+    }
+
+    /// Whether the export may have a loop that only long, ragged batches go through.
+    pub fn may_attend_by_rows(&self) -> bool {
+        self.optimize || self.precision >= Precision::Int8
     }
 
     /// Refuses what cannot be written for this model.
@@ -76,6 +93,9 @@ impl Options {
                 OPSETS.start(),
                 OPSETS.end()
             )));
+        }
+        if self.precision == Precision::Int4 && self.opset < BLOCKS_OPSET {
+            return Err(Error::input(format!("int4 needs opset {BLOCKS_OPSET} or higher")));
         }
         if let Some(length) = self.sequence_length {
             let max = interface.facts.positions.unwrap_or(MAX_SEQUENCE_LENGTH);

@@ -63,6 +63,9 @@ pub enum Symbol {
     /// The columns of a batch that are left once padding is trimmed.
     #[strum(to_string = "kept_columns")]
     KeptColumns,
+    /// The columns of one row, from the first that it keeps to the last.
+    #[strum(to_string = "row_length")]
+    RowLength,
     /// Any number of further lengths, which have no conventional label.
     #[strum(to_string = "length_{0}")]
     Numbered(u32),

@@ -127,6 +127,10 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
         (Op::Attention(settings), [_, _, value, ..]) => {
             (Float, replace(&scores(settings, operands)?, 3, &[value.shape[3]])?)
         }
+        (Op::AttentionByRows(settings), [kept, query, key, ..]) => {
+            require(settings.masked && operands.get(4) == Some(kept) && query.shape.get(2) == key.shape.get(2))?;
+            return infer(&Op::Attention(*settings), &operands[1..]);
+        }
         (Op::AttentionWeights(settings), _) => (Float, scores(settings, operands)?),
         _ => return None,
     };

@@ -102,6 +102,9 @@ pub enum Op {
     Rotary,
     /// `query, key, value, [key mask], [bias]`
     Attention(Attention),
+    /// `kept, query, key, value, key mask, [bias]`: self-attention whose result matters only where the `[rows, tokens]`
+    /// mask `kept` is true, which includes every key that is seen. So each row may be cut to its own length.
+    AttentionByRows(Attention),
     /// `query, key, value, [key mask], [bias]`: the `[rows, heads, queries, keys]` probabilities.
     AttentionWeights(Attention),
 }

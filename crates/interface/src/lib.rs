@@ -5,6 +5,7 @@
 
 mod array;
 mod backend;
+mod calibration;
 mod chain;
 mod interface;
 pub mod names;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use array::{Array, Arrays};
 pub use backend::{Abilities, Arithmetic, Backend, ModuleOutput, Reference, Rerun, Table, TraceNames};
+pub use calibration::{Calibration, LayerStatistics, Loss};
 pub use chain::{Call, Chain};
 pub use interface::{Facts, Interface, Ports, Stage};
 pub use lockstep_graph::Dtype;
@@ -27,3 +29,7 @@ pub use precision::Precision;
 pub use task::Task;
 pub use tokens::{Side, TokenBatch, TokenRow};
 pub use weights::WeightSummary;
+
+/// An optimized export attends row by row only in batches of at least so many columns, and the check has a case there.
+/// At this width, two rows are enough for it if one is short.
+pub const MIN_COLUMNS_FOR_ROWS: usize = 112;

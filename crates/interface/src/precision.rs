@@ -28,4 +28,18 @@ pub enum Precision {
     Fp16,
     /// A quarter of the size, with activations quantized at run time.
     Int8,
+    /// About a fifth of the size: most matrices have 4 bits, and those that matter most 8.
+    Int4,
+}
+
+impl Precision {
+    /// What transformers.js expects before `.onnx` in the name of a file of this type.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Fp32 => "",
+            Self::Fp16 => "_fp16",
+            Self::Int8 => "_quantized",
+            Self::Int4 => "_q4",
+        }
+    }
 }

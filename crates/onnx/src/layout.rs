@@ -104,11 +104,13 @@ struct Weight {
 impl Weight {
     fn new(tensor: Tensor) -> io::Result<Self> {
         let unsized_tensor = || io::Error::other(format!("the type and shape of {} give it no size", tensor.name));
-        let mut size = Element::of(tensor.data_type).size().ok_or_else(unsized_tensor)? as u64;
+        let element = Element::of(tensor.data_type);
+        let mut bits =
+            if element == Element::Uint4 { 4 } else { 8 * element.size().ok_or_else(unsized_tensor)? as u64 };
         for &length in &tensor.dims {
-            size = u64::try_from(length).ok().and_then(|length| size.checked_mul(length)).ok_or_else(unsized_tensor)?;
+            bits = u64::try_from(length).ok().and_then(|length| bits.checked_mul(length)).ok_or_else(unsized_tensor)?;
         }
-        Ok(Self { tensor, size })
+        Ok(Self { tensor, size: bits.div_ceil(8) })
     }
 
     /// The initializer up to where its bytes start, with `padding` spaces as its description.

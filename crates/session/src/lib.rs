@@ -13,9 +13,9 @@ mod provider;
 mod runtime;
 mod signature;
 mod tables;
-mod tensor_data;
 mod values;
 mod weights;
+mod widen;
 
 pub use binding::Binding;
 pub use export::{Export, Loaded, SUBFOLDER, describes_model};

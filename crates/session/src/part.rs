@@ -24,16 +24,36 @@ pub struct Part {
     /// The conventional name of each input of the signature, where it has one.
     pub inputs: Vec<Option<String>>,
     pub outputs: Vec<Option<String>>,
+    /// Whether the model is no longer what the file holds.
+    is_edited: bool,
 }
 
 impl Part {
     pub fn read(path: &Path) -> Result<Self> {
         let model = lockstep_onnx::read(path)?;
         let signature = model.graph.as_ref().map(Signature::of).unwrap_or_default();
-        let mut part =
-            Self { path: path.to_owned(), model: model.into(), signature, inputs: Vec::new(), outputs: Vec::new() };
+        let mut part = Self {
+            path: path.to_owned(),
+            model: model.into(),
+            signature,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            is_edited: false,
+        };
         part.match_names(&BTreeMap::new());
         Ok(part)
+    }
+
+    /// Changes the graph that is run, and not the file.
+    pub(crate) fn edit(&mut self, edit: impl FnOnce(&mut proto::Graph)) {
+        edit(Arc::make_mut(&mut self.model).graph.get_or_insert_default());
+        self.is_edited = true;
+    }
+
+    /// Whether any of its graphs has this operator.
+    pub fn has_operator(&self, operator: &str) -> bool {
+        let graphs = self.model.graph.iter().flat_map(proto::Graph::with_subgraphs);
+        graphs.flat_map(|graph| &graph.node).any(|node| node.op_type == operator)
     }
 
     pub fn file_name(&self) -> String {
@@ -90,6 +110,10 @@ impl Part {
 
     /// On the CPU. An error is ONNX Runtime's verdict on the file itself.
     pub(crate) fn load(&self, runtime: &Runtime) -> Result<Session> {
+        if self.is_edited {
+            let loaded = self.load_restated(runtime, &self.model.encode_to_vec());
+            return loaded.map_err(|cause| self.failure("cannot load", cause));
+        }
         if runtime.loads_quickly {
             let restated = lockstep_onnx::with_weights_in_place(&self.path);
             match restated.map(|model| self.load_restated(runtime, &model)) {

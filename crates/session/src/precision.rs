@@ -38,6 +38,7 @@ impl Part {
         let matrices =
             self.model.graph.iter().flat_map(|graph| graph.tensors()).filter(|tensor| tensor.dims.len() == 2);
         let types = matrices.map(|matrix| match Element::of(matrix.data_type) {
+            Element::Int4 | Element::Uint4 => Precision::Int4,
             Element::Int8 | Element::Uint8 => Precision::Int8,
             _ => of_element(matrix.data_type.into()),
         });

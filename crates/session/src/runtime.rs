@@ -55,6 +55,10 @@ pub struct Runtime {
     packs_weights: bool,
     /// Whether a session keeps the memory of its tensors for its later runs.
     has_arena: bool,
+    /// Whether a product with blocks quantizes its activations, as it does for users.
+    quantizes_activations: bool,
+    /// Where a session writes its graph, as it is after optimising.
+    optimised_file: Option<PathBuf>,
     pub(crate) provider: Provider,
     provider_options: Vec<(String, String)>,
     /// The library, in words.
@@ -90,6 +94,8 @@ impl Runtime {
             loads_quickly: true,
             packs_weights: true,
             has_arena: true,
+            quantizes_activations: true,
+            optimised_file: None,
             provider: Provider::Cpu,
             provider_options: Vec::new(),
             name,
@@ -131,6 +137,16 @@ impl Runtime {
         Self { has_arena: false, ..self.clone() }
     }
 
+    /// On the CPU, multiplying blocks of integers by activations in fp32.
+    pub fn with_float_activations(&self) -> Self {
+        Self { quantizes_activations: false, ..self.on_cpu() }
+    }
+
+    /// The same, writing each graph that it loads to `file`, with the operators that it has fused.
+    pub fn saving_optimised_graph(&self, file: PathBuf) -> Self {
+        Self { optimised_file: Some(file), ..self.loading_plainly() }
+    }
+
     /// The same, loading a file as a user's program does.
     pub fn loading_plainly(&self) -> Self {
         Self { loads_quickly: false, ..self.clone() }
@@ -163,7 +179,13 @@ impl Runtime {
         let builder =
             builder.with_config_entry("session.disable_prepacking", if self.packs_weights { "0" } else { "1" })?;
         let cpu = ort::ep::CPU::default().with_arena_allocator(self.has_arena).build();
-        let builder = builder.with_execution_providers([cpu])?.with_memory_pattern(self.has_arena)?;
+        let mut builder = builder.with_execution_providers([cpu])?.with_memory_pattern(self.has_arena)?;
+        if !self.quantizes_activations {
+            builder = builder.with_config_entry("session.qdq_matmulnbits_accuracy_level", "1")?;
+        }
+        if let Some(file) = &self.optimised_file {
+            builder = builder.with_optimized_model_path(file)?;
+        }
         Ok(builder.with_intra_threads(self.threads.unwrap_or(0))?)
     }
 }

@@ -5,12 +5,11 @@ use std::path::Path;
 use std::ptr;
 
 use lockstep_error::Result;
-use lockstep_onnx::Element;
 use lockstep_onnx::proto::{Node, Tensor};
+use lockstep_onnx::{Element, elements};
 
 use crate::Part;
 use crate::dataflow::Dataflow;
-use crate::tensor_data::elements;
 
 /// The inputs of ONNX Runtime's fused embedding layer that are tables.
 const FUSED_TABLES: Range<usize> = 2..5;
@@ -20,8 +19,10 @@ pub struct ExportTable<'p> {
     pub shape: [usize; 2],
     file: &'p Path,
     values: &'p Tensor,
-    /// For a table of integers: one for the whole table, or one for each row.
+    /// For a table of integers: one for the whole table, or one for each block of each row.
     scales: Option<&'p Tensor>,
+    /// How many columns a block has.
+    block: usize,
     zero_points: Option<&'p Tensor>,
 }
 
@@ -56,7 +57,7 @@ impl<'p> ExportTable<'p> {
         let values = flow.constant(lookup, input).or_else(|| flow.constant(before?, 0))?;
         let [rows, columns] = values.dims[..] else { return None };
         let shape = [usize::try_from(rows).ok()?, usize::try_from(columns).ok()?];
-        let mut table = Self { shape, file, values, scales: None, zero_points: None };
+        let mut table = Self { shape, file, values, scales: None, block: shape[1].max(1), zero_points: None };
         match Element::of(values.data_type) {
             Element::Float32 | Element::Float16 => return Some(table),
             Element::Int8 | Element::Uint8 => {}
@@ -64,7 +65,14 @@ impl<'p> ExportTable<'p> {
         }
 
         let widening = before.or_else(|| flow.consumer(lookup))?;
-        if widening.op_type == "DequantizeLinear" {
+        if let Some(block) = attribute(widening, "block_size").filter(|_| before.is_none() && widening.input.len() == 2)
+        {
+            // Lockstep's form for blocks: their scales are looked up too, and cast.
+            let scales_lookup = flow.producer(flow.producer(widening, 1)?, 0)?;
+            (table.scales, table.block) =
+                (flow.constant(scales_lookup, 0), usize::try_from(block).ok().filter(|block| *block > 0)?);
+            return (table.scales?.dims == [rows, shape[1].div_ceil(table.block) as i64]).then_some(table);
+        } else if widening.op_type == "DequantizeLinear" {
             (table.scales, table.zero_points) = (flow.constant(widening, 1), flow.constant(widening, 2));
         } else {
             // Lockstep's form: the rows are cast, and multiplied by scales that are looked up too.
@@ -85,14 +93,16 @@ impl<'p> ExportTable<'p> {
         let columns = self.shape[1];
         let mut values = elements(self.file, self.values, rows.start * columns..rows.end * columns)?;
         let Some(scales) = self.scales else { return Ok(values) };
-        let for_each_row = |tensor: &Tensor| match is_scalar(tensor) {
+        let blocks = columns.div_ceil(self.block);
+        let for_each_block = |tensor: &Tensor| match is_scalar(tensor) {
             true => Ok(elements(self.file, tensor, 0..1)?.repeat(rows.len())),
-            false => elements(self.file, tensor, rows.clone()),
+            false => elements(self.file, tensor, rows.start * blocks..rows.end * blocks),
         };
-        let scales = for_each_row(scales)?;
-        let zero_points = self.zero_points.map_or_else(|| Ok(vec![0.0; rows.len()]), for_each_row)?;
-        for ((row, scale), zero_point) in values.chunks_exact_mut(columns).zip(scales).zip(zero_points) {
-            for value in row {
+        let scales = for_each_block(scales)?;
+        let zero_points = self.zero_points.map_or_else(|| Ok(vec![0.0; scales.len()]), for_each_block)?;
+        let blocks = values.chunks_exact_mut(columns).flat_map(|row| row.chunks_mut(self.block));
+        for ((block, scale), zero_point) in blocks.zip(scales).zip(zero_points) {
+            for value in block {
                 *value = (*value - zero_point) * scale;
             }
         }
@@ -101,7 +111,11 @@ impl<'p> ExportTable<'p> {
 }
 
 fn axis(node: &Node) -> Option<i64> {
-    node.attribute.iter().find(|attribute| attribute.name == "axis")?.i
+    attribute(node, "axis")
+}
+
+fn attribute(node: &Node, name: &str) -> Option<i64> {
+    node.attribute.iter().find(|attribute| attribute.name == name)?.i
 }
 
 fn is_scalar(tensor: &Tensor) -> bool {

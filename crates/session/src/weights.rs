@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::WeightSummary;
-use lockstep_onnx::Element;
 use lockstep_onnx::proto::Tensor;
+use lockstep_onnx::{Element, elements};
 use rayon::prelude::*;
 
 use crate::Part;
-use crate::tensor_data::elements;
 
 pub struct ExportWeight {
     pub summary: WeightSummary,

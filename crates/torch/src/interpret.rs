@@ -90,6 +90,7 @@ impl<'a> Batch<'a> {
             Op::RmsNorm { epsilon } => x[0].f_rms_norm(width, Some(x[1]), epsilon.0),
             Op::Rotary => rotary(x[0], &x[1].f_unsqueeze(1)?, &x[2].f_unsqueeze(1)?, shape[3] / 2),
             Op::Attention(settings) => attention::attend(settings, x),
+            Op::AttentionByRows(settings) => attention::attend(settings, &x[1..]),
             Op::AttentionWeights(settings) => attention::probabilities(settings, x),
         }?)
     }

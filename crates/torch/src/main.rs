@@ -3,6 +3,7 @@
 mod archive;
 mod arrays;
 mod attention;
+mod calibrate;
 mod interpret;
 mod linear;
 mod padding;
@@ -15,7 +16,7 @@ use std::io;
 use std::process::ExitCode;
 
 use lockstep_graph::Graph;
-use lockstep_interface::Stage;
+use lockstep_interface::{Calibration, Stage};
 use lockstep_wire::{self as wire, Call, Named, Reply, Served};
 use tch::Tensor;
 
@@ -38,7 +39,10 @@ fn main() -> ExitCode {
     // The end of the pipe is the sign to stop, however `lockstep` ended.
     while let Ok((call, batches)) = wire::receive(&mut requests) {
         let (reply, batches): (Reply, _) = match state.serve(call, &batches).and_then(outgoing) {
-            Ok(batches) => (Ok(Served { without_onednn: linear::take_onednn_failure() }), batches),
+            Ok(batches) => {
+                let calibration = std::mem::take(&mut state.calibration);
+                (Ok(Served { without_onednn: linear::take_onednn_failure(), calibration }), batches)
+            }
             // What follows is a C++ stack trace.
             Err(cause) => {
                 (Err(cause.to_string().split("\nException raised from").next().unwrap_or_default().into()), Vec::new())
@@ -61,6 +65,8 @@ struct State {
     graphs: BTreeMap<Stage, Graph>,
     weights: Weights,
     archives: Archives,
+    /// For the next reply.
+    calibration: Calibration,
 }
 
 impl State {
@@ -75,6 +81,9 @@ impl State {
             }
             Call::Run { stage, arithmetic, trace } => {
                 return run::run(graph(stage)?, stage, &self.weights, arithmetic, batches, trace);
+            }
+            Call::Calibrate { stage, losses } => {
+                self.calibration = calibrate::calibrate(graph(stage)?, stage, &self.weights, batches, &losses)?;
             }
             Call::Parameters(path) => return Ok(vec![self.archives.parameters(&path)?]),
             Call::Forward(path) => {

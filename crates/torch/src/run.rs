@@ -43,7 +43,7 @@ pub fn run(
     Ok(outputs)
 }
 
-struct Run<'a> {
+pub struct Run<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     arithmetic: Arithmetic,
@@ -52,11 +52,24 @@ struct Run<'a> {
     /// Of each batch.
     inputs: &'a [Named],
     /// Each node's value in each batch. A weight has none, since how much of it is needed depends on what reads it.
-    values: Vec<Vec<Tensor>>,
+    pub values: Vec<Vec<Tensor>>,
 }
 
-impl Run<'_> {
-    fn value(&self, id: Id) -> Result<Vec<Tensor>> {
+impl<'a> Run<'a> {
+    /// Computes every node on the fastest kernels, and keeps all their values.
+    pub fn keeping_values(graph: &'a Graph, stage: Stage, weights: &'a Weights, inputs: &'a [Named]) -> Result<Self> {
+        let arithmetic = Arithmetic::Fast;
+        let mut batches =
+            inputs.iter().map(|inputs| Batch::new(graph, inputs, arithmetic)).collect::<Result<Vec<_>>>()?;
+        let mut run = Self { graph, weights, arithmetic, skips_padding: false, stage, inputs, values: Vec::new() };
+        for node in &graph.nodes {
+            let values = run.node(node, &mut batches)?;
+            run.values.push(values);
+        }
+        Ok(run)
+    }
+
+    pub fn value(&self, id: Id) -> Result<Vec<Tensor>> {
         let Some(weight) = self.weights.of(&self.graph.nodes[id])? else {
             return Ok(self.values[id].iter().map(Tensor::shallow_clone).collect());
         };

@@ -2,10 +2,11 @@
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::{Backend, Interface, Meaning, Port, Stage};
+use lockstep_session::Part;
 
 use crate::cases::{Step, next_tokens};
 use crate::gates::GREEDY_CONTINUATION;
-use crate::judge::{self, Baseline, Judgement, ROUNDING_FACTOR, Rule, Verdict};
+use crate::judge::{self, Baseline, Judgement, Loss, ROUNDING_FACTOR, Rule, Verdict};
 use crate::measure::{Differences, Measurement};
 use crate::report::{self, CaseReport, Figure, OutputReport, Report, WorstElement};
 use crate::{Case, CaseKind, Settings, Subject};
@@ -54,6 +55,8 @@ struct Totals<'a> {
     lowest_cosine: f64,
     furthest_norm_ratio: f64,
     lowest_agreement: Option<f64>,
+    /// On the built-in cases.
+    loss: Loss,
 }
 
 impl<'a> Findings<'a> {
@@ -67,6 +70,7 @@ impl<'a> Findings<'a> {
             return Err(Error::input(format!("there is a tolerance for {pattern:?}, which names no output")));
         }
         report.start(interface.task, subject.runtime, subject.precisions.whole);
+        report.bytes = subject.export.parts.iter().map(Part::size).sum();
         report.skipped.clone_from(&settings.skip);
         let precision = subject.precisions.whole;
         report.rule = Rule::of(settings.tolerance, precision).in_words(precision);
@@ -159,6 +163,7 @@ impl<'a> Findings<'a> {
                 let totals = self.totals_mut(&outcome);
                 totals.add(&case.name, found, judgement, is_lossy);
                 if case.kind != CaseKind::Text {
+                    totals.loss.add(outcome.port, found, totals.baseline);
                     let sizes = found.rows.iter().map(|row| row.moments.reference_size());
                     totals.baseline.range = sizes.fold(totals.baseline.range, f64::max);
                 }
@@ -213,7 +218,18 @@ impl<'a> Findings<'a> {
     pub fn conclude(&mut self) -> Option<Failure> {
         self.report.outputs = self.totals.iter().map(|totals| self.output_report(totals)).collect();
         self.report.looser_rules = self.looser_rules();
+        self.report.loss = self.loss();
         let report = &mut *self.report;
+        if let Some(loss) =
+            report.loss.filter(|loss| !loss.holds() && report.outputs.iter().all(|output| output.passed))
+        {
+            report.problem(format!(
+                "over all cases, {}, and the {} rule asks for {}",
+                loss.measured(),
+                report.precision,
+                loss.allowed()
+            ));
+        }
         if report.outputs.is_empty() && report.problems.is_empty() {
             report.problem("no output could be compared".into());
         }
@@ -227,6 +243,15 @@ impl<'a> Findings<'a> {
         report.passed = report.problems.is_empty() && report.outputs.iter().all(|output| output.passed);
         report.failing_case = self.smallest_failure.as_ref().map(|failure| failure.case.clone());
         self.smallest_failure.clone()
+    }
+
+    /// That of the output that loses most, among those that are served.
+    fn loss(&self) -> Option<Figure> {
+        let figure = |totals: &Totals<'_>| match self.rule(totals.stage, totals.port) {
+            Rule::Lossy(budget) if !totals.port.meaning.is_per_layer() => Some(totals.loss.figure(&budget)),
+            _ => None,
+        };
+        self.totals.iter().filter_map(figure).max_by(|a, b| a.value.total_cmp(&b.value))
     }
 
     fn looser_rules(&self) -> Vec<String> {
@@ -289,6 +314,7 @@ impl<'a> Totals<'a> {
             lowest_cosine: 1.0,
             furthest_norm_ratio: 1.0,
             lowest_agreement: None,
+            loss: Loss::default(),
         }
     }
 

@@ -108,6 +108,7 @@ impl Budget {
             Precision::Fp32 => None,
             Precision::Fp16 => Some(Self { cosine: 0.9995, layer_cosine: 0.999, norm: 0.01, agreement: 0.99 }),
             Precision::Int8 => Some(Self { cosine: 0.95, layer_cosine: 0.85, norm: 0.15, agreement: 0.9 }),
+            Precision::Int4 => Some(Self { cosine: 0.85, layer_cosine: 0.7, norm: 0.3, agreement: 0.75 }),
         }
     }
 }
@@ -195,6 +196,26 @@ fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Ba
     }
     figures.extend(found.decisions.agreement().map(|share| Figure::new(Criterion::Decisions, share, budget.agreement)));
     figures
+}
+
+/// One output's error over all calls.
+#[derive(Clone, Copy, Default)]
+pub struct Loss {
+    error_squares: f64,
+    size_squares: f64,
+}
+
+impl Loss {
+    pub fn add(&mut self, port: &Port, found: &Measurement, baseline: Baseline) {
+        let whole = found.moments();
+        self.error_squares += whole.count as f64 * whole.error().powi(2);
+        self.size_squares += whole.count as f64 * size(port, &whole, baseline.size).powi(2);
+    }
+
+    pub fn figure(self, budget: &Budget) -> Figure {
+        let error = if self.error_squares == 0.0 { 0.0 } else { (self.error_squares / self.size_squares).sqrt() };
+        Figure::new(Criterion::Error, error, error_at(budget.cosine))
+    }
 }
 
 /// What an error is compared with: the values' own size, or where they are few, their usual size if that is larger.

@@ -72,6 +72,13 @@ pub fn advise_on_outputs(report: &mut Report, settings: &Settings, precision: Pr
     let is_by_tolerance = |output: &&OutputReport| output.criterion() == Some(Criterion::Difference);
     let advice = if precision != Precision::Fp32 && failing.iter().any(is_by_tolerance) {
         format!("{precision} seldom meets a tolerance on each element; without one, the {precision} rule applies")
+    } else if precision != Precision::Fp32 && report.graph_check.is_some() {
+        let wider = match precision {
+            Precision::Int4 => Precision::Int8,
+            Precision::Int8 => Precision::Fp16,
+            Precision::Fp16 | Precision::Fp32 => Precision::Fp32,
+        };
+        format!("the graph is right, and this model loses too much in {precision}; try --dtype {wider}")
     } else if precision != Precision::Fp32 && report.blame == Some(Blame::Graph) {
         format!("check the fp32 export too: if that passes, this model loses too much in {precision}")
     } else if failing.iter().all(|output| is_by_tolerance(output) && could_be_rounding(output)) {

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
 use lockstep_graph::Graph;
-use lockstep_interface::{Arithmetic, Array, Stage};
+use lockstep_interface::{Arithmetic, Array, Calibration, Loss, Stage};
 use ndarray::{ArcArray, IxDyn};
 use rayon::iter::{IndexedParallelIterator, ParallelIterator, repeat_n};
 use serde::de::DeserializeOwned;
@@ -23,6 +23,8 @@ pub type Reply = Result<Served, String>;
 pub struct Served {
     /// Why linear layers could not run on oneDNN, if [`Arithmetic::Fast`] asked for that.
     pub without_onednn: Option<String>,
+    /// Empty but for [`Call::Calibrate`].
+    pub calibration: Calibration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +42,11 @@ pub enum Call {
         stage: Stage,
         arithmetic: Arithmetic,
         trace: bool,
+    },
+    /// Measures the linear layers on batches of one unpadded row, by the loss of each of these outputs.
+    Calibrate {
+        stage: Stage,
+        losses: Vec<(String, Loss)>,
     },
     /// Replies with a placeholder for each parameter of an archive's `forward`.
     Parameters(PathBuf),

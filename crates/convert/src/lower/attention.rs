@@ -75,6 +75,14 @@ impl Lowering<'_> {
         self.zero_fully_masked_queries(op, output)
     }
 
+    /// Emits the masks that [`Self::attention`] will ask for, so that all layers share them though each has a subgraph.
+    pub(super) fn emit_masks(&mut self, op: &AttentionOp<'_>) -> Result<()> {
+        if let Some(mask) = self.additive_mask(op)?.filter(|_| self.onnx.opset >= 23) {
+            self.expand(&mask, &op.mask_shape())?;
+        }
+        self.sees_a_key(op).map(drop)
+    }
+
     pub(super) fn attention_weights(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
         let probabilities = self.probabilities(op)?;
         self.zero_fully_masked_queries(op, probabilities)
@@ -160,12 +168,19 @@ impl Lowering<'_> {
 
     /// A softmax over nothing but masked keys is uniform, and the op gives zeros there.
     fn zero_fully_masked_queries(&mut self, op: &AttentionOp<'_>, x: Name) -> Result<Name> {
+        Ok(match self.sees_a_key(op)? {
+            Some(sees_a_key) => self.onnx.op("Mul", &[&x, &sees_a_key]),
+            None => x,
+        })
+    }
+
+    /// 1 or 0 for each query. Nothing if each is sure to.
+    fn sees_a_key(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
         let may_see_no_key = op.settings.masked && !op.settings.sees_self;
         if may_see_no_key && let Some(is_visible) = self.boolean_mask(op)? {
             let is_visible = self.onnx.cast(&is_visible, Element::Float32);
-            let sees_a_key = self.onnx.reduce(Reduce::Max, &is_visible, -1);
-            return Ok(self.onnx.op("Mul", &[&x, &sees_a_key]));
+            return Ok(Some(self.onnx.reduce(Reduce::Max, &is_visible, -1)));
         }
-        Ok(x)
+        Ok(None)
     }
 }

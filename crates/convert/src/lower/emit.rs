@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use lockstep_graph::{Graph, Reduce};
-use lockstep_onnx::proto::{Attribute, Node, Tensor};
+use lockstep_onnx::proto::{self, Attribute, Node, Tensor, ValueInfo};
 use lockstep_onnx::{Element, Signature};
 use prost::Message;
 
@@ -61,11 +61,16 @@ pub struct Emitter<'a> {
     nodes: Vec<Node>,
     /// By each node's encoding without its names, its outputs.
     emitted: HashMap<Vec<u8>, Vec<Name>>,
+    /// How many names have been given.
+    names: usize,
 }
+
+/// Where in the nodes a subgraph starts.
+pub struct SubgraphStart(usize);
 
 impl<'a> Emitter<'a> {
     pub fn new(opset: i64, shared: &'a mut Initializers, prefix: &'a str) -> Self {
-        Self { opset, shared, prefix, scope: String::new(), nodes: Vec::new(), emitted: HashMap::new() }
+        Self { opset, shared, prefix, scope: String::new(), nodes: Vec::new(), emitted: HashMap::new(), names: 0 }
     }
 
     /// Names the nodes from here on after `module`.
@@ -94,12 +99,35 @@ impl<'a> Emitter<'a> {
         if let Some(names) = self.emitted.get(&unnamed) {
             return names.clone();
         }
-        node.name = format!("/{}{}{operator}_{}", self.prefix, self.scope, self.nodes.len());
+        node.name = self.new_name(operator).to_string();
         node.output = (0..outputs).map(|index| format!("{}:{index}", node.name)).collect();
         let names: Vec<Name> = node.output.iter().map(|name| name.as_str().into()).collect();
         self.emitted.insert(unnamed, names.clone());
         self.nodes.push(node);
         names
+    }
+
+    pub fn new_name(&mut self, kind: &str) -> Name {
+        self.names += 1;
+        format!("/{}{}{kind}_{}", self.prefix, self.scope, self.names - 1).into()
+    }
+
+    /// The nodes from here on can read all earlier ones.
+    pub fn start_subgraph(&self) -> SubgraphStart {
+        SubgraphStart(self.nodes.len())
+    }
+
+    /// Takes out the nodes since `start`, which no later node can read.
+    pub fn end_subgraph(
+        &mut self,
+        start: SubgraphStart,
+        input: Vec<ValueInfo>,
+        output: Vec<ValueInfo>,
+    ) -> proto::Graph {
+        let node = self.nodes.split_off(start.0);
+        let inside: HashSet<&str> = node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
+        self.emitted.retain(|_, outputs| !inside.contains(&*outputs[0]));
+        proto::Graph { name: self.new_name("subgraph").to_string(), node, input, output, ..Default::default() }
     }
 
     /// The nodes, in which each of `outputs` and `modules` has got its name.
@@ -125,12 +153,15 @@ impl<'a> Emitter<'a> {
                 names.entry(value.to_string()).or_insert_with(|| module.into());
             }
         }
-        for value in self.nodes.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output)) {
-            if let Some(name) = names.get(value) {
-                value.clone_from(name);
+        let mut all = proto::Graph { node: self.nodes, ..Default::default() };
+        all.edit_with_subgraphs(&mut |graph| {
+            for value in graph.node.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output)) {
+                if let Some(name) = names.get(value) {
+                    value.clone_from(name);
+                }
             }
-        }
-        self.nodes
+        });
+        all.node
     }
 
     fn constant(&mut self, element: Element, bytes: &[u8], shape: &[usize]) -> Name {
@@ -153,6 +184,10 @@ impl<'a> Emitter<'a> {
 
     pub fn float(&mut self, value: f64) -> Name {
         self.floats(&[value as f32], &[])
+    }
+
+    pub fn byte(&mut self, value: u8) -> Name {
+        self.constant(Element::Uint8, &[value], &[])
     }
 
     pub fn int_tensor(&mut self, values: &[i64], shape: &[usize]) -> Name {

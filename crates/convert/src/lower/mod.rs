@@ -3,7 +3,9 @@
 //! Norms and activations are spelled as ONNX Runtime's fusions expect them, so a change of form needs a benchmark.
 
 mod attention;
+mod by_rows;
 mod emit;
+mod integers;
 mod layers;
 mod shapes;
 mod weights;
@@ -20,6 +22,7 @@ use crate::{InputType, Options, unwritable};
 use attention::AttentionOp;
 pub use emit::Initializers;
 use emit::{Emitter, Name};
+pub use integers::Quantizer;
 
 /// Between `[rows, tokens, heads, size]` and `[rows, heads, tokens, size]`.
 const SWAP_HEADS_AND_TOKENS: [usize; 4] = [0, 2, 1, 3];
@@ -198,6 +201,7 @@ impl<'a> Lowering<'a> {
             Op::RmsNorm { epsilon } => self.rms_norm(inputs[0], inputs[1], epsilon.0),
             Op::Rotary => self.rotary(inputs[0], inputs[1], inputs[2], shape)?,
             Op::Attention(settings) => self.attention(&AttentionOp::new(settings, &values, &input_shapes))?,
+            Op::AttentionByRows(settings) => self.attention_by_rows(settings, &values, &input_shapes)?,
             Op::AttentionWeights(settings) => {
                 self.attention_weights(&AttentionOp::new(settings, &values, &input_shapes))?
             }

@@ -1,25 +1,24 @@
 //! The ops that read stored weights, spelled as the [`WeightPlan`](crate::passes::quantize::WeightPlan) says.
 
 use lockstep_error::Result;
-use lockstep_graph::{Dim, Id, Reduce};
+use lockstep_graph::{Dim, Id};
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::Attribute;
 
-use super::{Emitter, Lowering, Name, fixed};
-use crate::passes::quantize::{Activations, LinearPlan, Orientation, Product, Role};
-use crate::payload::{Encoding, Payload};
+use super::{Lowering, Name, fixed};
+use crate::passes::quantize::{LinearPlan, Orientation, Product, Role};
+use crate::payload::{BLOCK, Encoding, Parts, Payload};
 use crate::unwritable;
 
-/// No GELU, ReLU or SiLU goes further below zero.
-const MAX_NEGATIVE_ACTIVATION: f64 = 0.28;
-/// Keeps a vector of zeros from being divided by zero.
-const MIN_MAGNITUDE: f64 = 1e-12;
-
 /// A weight in the form that the file has it in.
-struct Weight {
-    values: Name,
-    /// Only integers have them.
-    scales: Option<Name>,
+pub type Weight = Parts<Name>;
+
+fn has_blocks(encoding: Encoding) -> bool {
+    matches!(encoding, Encoding::Integers(integers) if integers.has_blocks)
+}
+
+fn in_blocks_along(axis: usize) -> [Attribute; 2] {
+    [Attribute::int("axis", axis as i64), Attribute::int("block_size", BLOCK as i64)]
 }
 
 impl Lowering<'_> {
@@ -32,53 +31,60 @@ impl Lowering<'_> {
         let Role::Stored(stored) = self.plan.role(id) else { return Err(unwritable("a computed value is no weight")) };
         let shape = self.ty(id).shape.iter().map(|&dim| fixed(dim)).collect::<Result<_>>()?;
         let payload = Payload { sources: stored.sources.clone(), slice: stored.slice, shape, transposed, encoding };
-        let initializer = self.onnx.shared.weight(payload);
-        Ok(Weight { values: initializer.name.as_str().into(), scales: initializer.scales_name().map(Name::from) })
+        self.onnx.shared.weight(payload).tensors().try_map(|tensor| Ok(tensor.name.into()))
     }
 
     pub(super) fn lookup(&mut self, table: Id, indices: Id, encoding: Encoding) -> Result<Name> {
         let table = self.store(table, encoding, false)?;
         let (indices_rank, indices) = (self.ty(indices).shape.len(), self.value(indices)?);
         let onnx = &mut self.onnx;
-        let mut rows = onnx.op("Gather", &[&table.values, &indices]);
-        if encoding != Encoding::F32 {
-            rows = onnx.cast(&rows, Element::Float32);
+        let rows = onnx.op("Gather", &[&table.values, &indices]);
+        let Some(scales) = &table.scales else {
+            return Ok(if encoding == Encoding::F32 { rows } else { onnx.cast(&rows, Element::Float32) });
+        };
+        let scales = onnx.op("Gather", &[scales, &indices]);
+        if has_blocks(encoding) {
+            let scales = onnx.cast(&scales, Element::Float32);
+            return Ok(onnx.op_with("DequantizeLinear", &[&rows, &scales], in_blocks_along(indices_rank)));
         }
-        if let Some(scales) = &table.scales {
-            let scales = onnx.op("Gather", &[scales, &indices]);
-            let scales = onnx.unsqueeze(&scales, &[indices_rank as i64]);
-            rows = onnx.op("Mul", &[&rows, &scales]);
-        }
-        Ok(rows)
+        let (rows, scales) = (onnx.cast(&rows, Element::Float32), onnx.unsqueeze(&scales, &[indices_rank as i64]));
+        Ok(onnx.op("Mul", &[&rows, &scales]))
     }
 
     pub(super) fn linear(&mut self, id: Id, plan: LinearPlan) -> Result<Name> {
         let operands = &self.graph.nodes[id].operands;
-        let x = self.value(operands[0])?;
+        let (x, input_shape) = (self.value(operands[0])?, &self.ty(operands[0]).shape);
         let bias = operands.get(2).map(|&bias| self.value(bias)).transpose()?;
         let weight = match self.plan.role(operands[1]) {
             Role::Stored(_) => {
                 self.store(operands[1], plan.encoding, plan.orientation == Orientation::TransposedInFile)?
             }
-            _ => Weight { values: self.value(operands[1])?, scales: None },
+            _ => Weight::only(self.value(operands[1])?),
         };
         let product = match plan.product {
             Product::Gemm => return self.gemm(id, &x, &weight.values, bias),
             Product::Fp32 => {
-                let weight = self.inputs_first(weight, plan.orientation);
-                let matrix = widen(&mut self.onnx, weight, plan.encoding);
+                let weight = self.inputs_first(weight, plan);
+                let matrix = self.widen(weight, plan.encoding, input_shape[input_shape.len() - 1])?;
                 self.onnx.op("MatMul", &[&x, &matrix])
             }
             Product::Fp16 => {
-                let weight = self.inputs_first(weight, plan.orientation);
+                let weight = self.inputs_first(weight, plan);
                 let x = self.onnx.cast(&x, Element::Float16);
                 let product = self.onnx.op("MatMul", &[&x, &weight.values]);
                 self.onnx.cast(&product, Element::Float32)
             }
-            Product::Int8(activations) => {
-                let Weight { values, scales } = self.inputs_first(weight, plan.orientation);
-                let scales = scales.ok_or_else(|| unwritable("an integer product has a matrix of floats"))?;
-                IntegerMatrix { values, scales }.multiply(&mut self.onnx, &x, activations)
+            Product::Integer(activations) => {
+                let weight = self.inputs_first(weight, plan);
+                self.integer_product(&x, input_shape.len(), weight, plan.encoding, activations)?
+            }
+            Product::Blocks => {
+                let Weight { values, scales, zero_points, .. } = self.inputs_first(weight, plan);
+                let scales =
+                    self.onnx.cast(&scales.ok_or_else(|| unwritable("blocks have no scales"))?, Element::Float32);
+                let inputs: Vec<_> = [&values, &scales].into_iter().chain(&zero_points).collect();
+                let matrix = self.onnx.op_with("DequantizeLinear", &inputs, in_blocks_along(0));
+                self.onnx.op("MatMul", &[&x, &matrix])
             }
         };
         Ok(match bias {
@@ -88,11 +94,38 @@ impl Lowering<'_> {
     }
 
     /// Runtimes fold what is done to a constant when they load it.
-    fn inputs_first(&mut self, weight: Weight, orientation: Orientation) -> Weight {
-        match orientation {
-            Orientation::TransposedInGraph => Weight { values: self.onnx.transpose(&weight.values, &[1, 0]), ..weight },
-            Orientation::Unchanged | Orientation::TransposedInFile => weight,
+    fn inputs_first(&mut self, mut weight: Weight, plan: LinearPlan) -> Weight {
+        if plan.orientation == Orientation::TransposedInGraph {
+            let of_blocks =
+                weight.scales.iter_mut().chain(&mut weight.zero_points).filter(|_| has_blocks(plan.encoding));
+            for matrix in [&mut weight.values].into_iter().chain(of_blocks) {
+                *matrix = self.onnx.transpose(matrix, &[1, 0]);
+            }
         }
+        weight
+    }
+
+    /// An `[inputs, outputs]` matrix in fp32, by operators that runtimes fold, which `DequantizeLinear` is not.
+    fn widen(&mut self, weight: Weight, encoding: Encoding, inputs: Dim) -> Result<Name> {
+        if encoding == Encoding::F32 {
+            return Ok(weight.values);
+        }
+        let (onnx, inputs) = (&mut self.onnx, fixed(inputs)?);
+        let mut matrix = onnx.cast(&weight.values, Element::Float32);
+        for (operator, operand) in [("Sub", weight.zero_points), ("Mul", weight.scales)] {
+            let Some(mut operand) = operand else { continue };
+            if has_blocks(encoding) {
+                let blocks = onnx.ints(&(0..inputs).map(|input| (input / BLOCK) as i64).collect::<Vec<_>>());
+                let floats = onnx.cast(&operand, Element::Float32);
+                operand = onnx.op("Gather", &[&floats, &blocks]);
+            }
+            matrix = onnx.op(operator, &[&matrix, &operand]);
+        }
+        if let Some(input_scales) = &weight.input_scales {
+            let column = onnx.unsqueeze(input_scales, &[1]);
+            matrix = onnx.op("Mul", &[&matrix, &column]);
+        }
+        Ok(matrix)
     }
 
     /// Multiplies by a matrix that is stored as `[outputs, inputs]`.
@@ -106,77 +139,5 @@ impl Lowering<'_> {
         let inputs: Vec<_> = [&x, matrix].into_iter().chain(&bias).collect();
         let product = self.onnx.op_with("Gemm", &inputs, [Attribute::int("transB", 1)]);
         self.reshape(&product, &as_matrix(output_shape), output_shape)
-    }
-}
-
-/// An `[inputs, outputs]` matrix in fp32.
-fn widen(onnx: &mut Emitter<'_>, weight: Weight, encoding: Encoding) -> Name {
-    if encoding == Encoding::F32 {
-        return weight.values;
-    }
-    let floats = onnx.cast(&weight.values, Element::Float32);
-    match weight.scales {
-        Some(scales) => onnx.op("Mul", &[&floats, &scales]),
-        None => floats,
-    }
-}
-
-/// `[inputs, outputs]`, with a scale for each output.
-struct IntegerMatrix {
-    values: Name,
-    scales: Name,
-}
-
-impl IntegerMatrix {
-    fn multiply(&self, onnx: &mut Emitter<'_>, x: &Name, activations: Activations) -> Name {
-        match activations {
-            Activations::PerTensor => self.per_tensor(onnx, x),
-            Activations::PerToken => {
-                // Two reductions are faster than a copy without signs.
-                let (highest, lowest) = (onnx.reduce(Reduce::Max, x, -1), onnx.reduce_min(x, -1));
-                let (negated_lowest, least) = (onnx.op("Neg", &[&lowest]), onnx.float(MIN_MAGNITUDE));
-                let magnitudes = onnx.op("Max", &[&highest, &negated_lowest, &least]);
-                self.per_token(onnx, x, &magnitudes)
-            }
-            Activations::PerTokenAfterActivation => {
-                let highest = onnx.reduce(Reduce::Max, x, -1);
-                let magnitudes = onnx.op_with_number("Max", &highest, MAX_NEGATIVE_ACTIVATION);
-                self.per_token(onnx, x, &magnitudes)
-            }
-            Activations::WithResidual => {
-                let Quantized { integers, scale, zero_point } = Quantized::of(onnx, x);
-                let rounded = onnx.op("DequantizeLinear", &[&integers, &scale, &zero_point]);
-                let residual = onnx.op("Sub", &[x, &rounded]);
-                let (coarse, fine) = (self.per_tensor(onnx, x), self.per_tensor(onnx, &residual));
-                onnx.op("Add", &[&coarse, &fine])
-            }
-        }
-    }
-
-    fn per_tensor(&self, onnx: &mut Emitter<'_>, x: &Name) -> Name {
-        let x = Quantized::of(onnx, x);
-        let sums = onnx.op("MatMulInteger", &[&x.integers, &self.values, &x.zero_point]);
-        let (sums, scales) = (onnx.cast(&sums, Element::Float32), onnx.op("Mul", &[&x.scale, &self.scales]));
-        onnx.op("Mul", &[&sums, &scales])
-    }
-
-    fn per_token(&self, onnx: &mut Emitter<'_>, x: &Name, magnitudes: &Name) -> Name {
-        let normalised = onnx.op("Div", &[x, magnitudes]);
-        let product = self.per_tensor(onnx, &normalised);
-        onnx.op("Mul", &[&product, magnitudes])
-    }
-}
-
-/// Activations in 8 bits.
-struct Quantized {
-    integers: Name,
-    scale: Name,
-    zero_point: Name,
-}
-
-impl Quantized {
-    fn of(onnx: &mut Emitter<'_>, x: &Name) -> Self {
-        let outputs = onnx.op_with_outputs("DynamicQuantizeLinear", &[x], Vec::new(), 3);
-        Self { integers: outputs[0].clone(), scale: outputs[1].clone(), zero_point: outputs[2].clone() }
     }
 }

@@ -14,19 +14,23 @@ use lockstep_error::{Error, Result};
 use lockstep_graph::{Graph, Id, Node, Op};
 use lockstep_interface::{Ports, Precision};
 
-pub fn optimize(graph: &Graph, ports: &Ports, precision: Precision) -> Result<Graph> {
+/// With `ports`, it also skips the work on their padding.
+pub fn optimize(graph: &Graph, ports: Option<&Ports>, precision: Precision) -> Result<Graph> {
     rewrite_in_order(graph, ports, precision).map_err(|problem| {
         Error::input(format!("this model cannot be optimized: {problem}")).with_hint("leave out --optimize")
     })
 }
 
-fn rewrite_in_order(graph: &Graph, ports: &Ports, precision: Precision) -> Result<Graph, String> {
+fn rewrite_in_order(graph: &Graph, ports: Option<&Ports>, precision: Precision) -> Result<Graph, String> {
     let mut graph = pick::compute_only_picked(graph)?;
     graph = merge::merge_projections(&graph)?;
     if precision == Precision::Fp32 {
         graph = halve::halve_feed_forwards(&graph)?;
     }
-    pack::skip_padding(&graph, ports)
+    match ports {
+        Some(ports) => pack::skip_padding(&graph, ports),
+        None => Ok(graph),
+    }
 }
 
 /// Whether a node gives each token's vector from that token's vectors alone.

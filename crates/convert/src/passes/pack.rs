@@ -27,12 +27,18 @@ pub fn skip_padding(graph: &Graph, ports: &Ports) -> Result<Graph, String> {
         is_kept = is_kept | builder.range(tokens).unsqueeze(0).equals(index.expand(vec![is_real.dim(0)]).unsqueeze(1));
     }
 
-    let mut packer = Packer { batch: is_real.shape(), index: TokenIndex::new(is_kept), forms: Vec::new() };
+    let mut packer = Packer { batch: is_real.shape(), is_kept, index: TokenIndex::new(is_kept), forms: Vec::new() };
+    let mut zeroed_outputs = Vec::new();
     let copies = copy_graph(graph, &builder, |copies, id| {
         let node = &graph.nodes[id];
         let forms = match early_copies[id] {
             Some(copy) => Forms::padded(copy),
             None if padding_matters[id] => Forms::padded(copies.repeat(node)),
+            None if is_vocabulary_head(graph, id) && node.ty.shape.starts_with(&packer.batch) => {
+                let input = copies.of(node.operands[0]).keep(is_real, 0.0);
+                zeroed_outputs.extend(graph.outputs.iter().filter(|(_, output)| *output == id).map(|(name, _)| name));
+                Forms::padded(builder.push(node.op.clone(), &[input, copies.of(node.operands[1])]))
+            }
             None => packer.rewrite(copies, node).unwrap_or_else(|| Forms::padded(copies.repeat(node))),
         };
         name_after(forms.packed.unwrap_or(forms.padded), node);
@@ -41,8 +47,18 @@ pub fn skip_padding(graph: &Graph, ports: &Ports) -> Result<Graph, String> {
     });
     copies.finish_with(|name, value| {
         let fill = if ports.output(name).is_some_and(chooses_a_token) { NEVER_AN_ANSWER } else { 0.0 };
-        if value.shape().starts_with(&packer.batch) { value.keep(is_real, fill) } else { value }
+        let has_padding =
+            value.shape().starts_with(&packer.batch) && !zeroed_outputs.iter().any(|zeroed| *zeroed == name);
+        if has_padding { value.keep(is_real, fill) } else { value }
     })
+}
+
+/// Whether a node is an output's linear layer that has no bias, and is wider than its input. Spreading out its result
+/// would slow an unpadded call, so it runs on all positions, and gives zeros where its input has them.
+fn is_vocabulary_head(graph: &Graph, id: Id) -> bool {
+    let (node, width) = (&graph.nodes[id], |id: Id| graph.nodes[id].ty.shape.last()?.fixed());
+    let is_output = graph.outputs.iter().any(|(_, output)| *output == id);
+    is_output && matches!((&node.op, &node.operands[..]), (Op::Linear(_), &[input, _]) if width(id) > width(input))
 }
 
 /// Whether an output is read by a softmax over the tokens, as an answer's start and end are.
@@ -130,6 +146,8 @@ impl<'g> Forms<'g> {
 struct Packer<'g> {
     /// `[rows, tokens]`
     batch: Vec<Dim>,
+    /// Of that shape.
+    is_kept: Tensor<'g>,
     index: TokenIndex<'g>,
     /// Of the nodes so far.
     forms: Vec<Forms<'g>>,
@@ -214,7 +232,12 @@ impl<'g> Packer<'g> {
             }
             trimmed.push(self.trim(copies.of(bias), &[2, 3]));
         }
-        Some(copies.builder.push(Op::Attention(*settings), &trimmed))
+        let has_whole_bias = settings.bias(&trimmed).is_none_or(|bias| bias.dim(2) == bias.dim(3));
+        if query.dim(2) != trimmed[1].dim(2) || !has_whole_bias {
+            return Some(copies.builder.push(Op::Attention(*settings), &trimmed));
+        }
+        trimmed.insert(0, self.trim(self.is_kept, &[1]));
+        Some(copies.builder.push(Op::AttentionByRows(*settings), &trimmed))
     }
 
     /// Keeps the kept columns along those of `axes` that run over the tokens.

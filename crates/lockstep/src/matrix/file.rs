@@ -193,11 +193,11 @@ impl Entry {
         if self.export.is_some() && self.convert != ExportOptions::default() {
             return Err(Error::input(
                 "export names an existing export, so it cannot be used with opset, optimize, sequence-length, \
-                 input-type, layout or force",
+                 input-type, layout, calibration or force",
             ));
         }
         if self.export.is_none() {
-            self.check.refuse_options_for_existing_exports(self.convert.dtype)?;
+            self.check.refuse_options_for_existing_exports(&self.convert.precisions()?)?;
         }
         self.model.check_combination()?;
         self.check.check_combination()
@@ -212,7 +212,8 @@ impl Entry {
         if let Some(export) = self.export.as_mut().filter(|export| !is_on_hub(export)) {
             *export = folder.join(&export);
         }
-        let paths = [&mut check.samples.file, &mut check.case, &mut check.runtime.ort_library];
+        let paths =
+            [&mut check.samples.file, &mut check.case, &mut check.runtime.ort_library, &mut self.convert.calibration];
         for path in paths.into_iter().flatten().chain(&mut check.tensors) {
             *path = folder.join(&path);
         }

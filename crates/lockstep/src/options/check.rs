@@ -168,17 +168,17 @@ impl CheckOptions {
     }
 
     /// A conversion checks all that it writes, by the rule for the type that it writes.
-    pub(crate) fn refuse_options_for_existing_exports(&self, written: Precision) -> Result<()> {
+    pub(crate) fn refuse_options_for_existing_exports(&self, written: &[Precision]) -> Result<()> {
         if self.onnx_file.is_some() {
             return Err(Error::input(
                 "--file picks a file of an existing export, and a conversion checks all of its own",
             ));
         }
-        match self.dtype {
-            Some(stated) if stated != written => {
+        match self.dtype.and_then(|stated| Some((stated, written.iter().find(|written| **written != stated)?))) {
+            Some((stated, written)) => {
                 Err(Error::input(format!("an export in {written} cannot be checked as {stated}")))
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 
@@ -223,6 +223,7 @@ impl CheckOptions {
             output_tolerances: self.tolerances.iter().cloned().collect(),
             skip: self.skip.clone(),
             longest: self.longest.unwrap_or(Settings::default().longest),
+            has_long_ragged_cases: false,
             seed: self.seed,
             texts: self.texts.clone(),
             samples,

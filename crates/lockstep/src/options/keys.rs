@@ -13,7 +13,7 @@ use crate::{CheckOptions, ExportOptions, Model};
 /// Fields that hold another struct of options. Its keys are in the same flat table, and are taken on their own.
 const NESTED: [&str; 2] = ["source", "runtime"];
 /// Keys whose items may also be joined by commas.
-const COMMA_SEPARATED: [&str; 2] = ["outputs", "skip"];
+const COMMA_SEPARATED: [&str; 3] = ["outputs", "skip", "dtypes"];
 
 /// The options of a conversion and its check.
 pub struct Options {
@@ -28,6 +28,10 @@ impl Options {
         let model = Model { source: take(keys)?, ..take(keys)? };
         // Both structs have a `dtype`. It is the type to write or, for an existing export, the type that it is held to.
         let held_to = if has_export { keys.remove_entry("dtype") } else { None };
+        if let Some(several) = keys.get("dtype").filter(|dtype| text(dtype).contains(',')).cloned() {
+            keys.remove("dtype");
+            keys.insert("dtypes".into(), several);
+        }
         let convert = take(keys)?;
         keys.extend(held_to);
         let check = CheckOptions { runtime: take(keys)?, samples: take(keys)?, ..take(keys)? };

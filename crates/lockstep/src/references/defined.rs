@@ -1,7 +1,7 @@
 //! The reference for a checkpoint that Lockstep defines: libtorch, transformers, or the caller's live module.
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Interface, Meaning, Reference};
+use lockstep_interface::{Facts, Interface, Meaning, Reference};
 use lockstep_onnx::Signature;
 use lockstep_reference::Libtorch;
 use lockstep_reference::python::{LoadedModel, ModelSource};
@@ -9,7 +9,7 @@ use lockstep_verify::Declared;
 
 use super::{LazyPython, Started, declared_inputs, export_inputs, transformers};
 use crate::opened::Opened;
-use crate::{CheckOptions, engines};
+use crate::{CheckOptions, RuntimeOptions, engines};
 
 /// `interface` is the definition's, as far as the export has it. libtorch is still loading when this returns.
 pub fn start_defined(
@@ -33,7 +33,8 @@ pub fn start_defined(
         }
         _ => {
             let reference = Box::new(start_libtorch(opened, &mut interface, options)?);
-            return Ok(Started { reference, interface, declared, left_out, transformers: None });
+            let spare = (!options.archive_forward).then(|| reference.duplicate());
+            return Ok(Started { reference, interface, declared, left_out, transformers: None, spare });
         }
     };
     let mut names = export_inputs(&declared);
@@ -42,7 +43,7 @@ pub fn start_defined(
         names.inputs.clear();
     }
     let reference = Box::new(loaded.bind(&mut interface, names, request.last_logits));
-    Ok(Started { reference, interface, declared, left_out, transformers: tokenizers_python })
+    Ok(Started { reference, interface, declared, left_out, transformers: tokenizers_python, spare: None })
 }
 
 /// For an export that is still to be written, with this `signature` of its first file.
@@ -53,10 +54,14 @@ pub fn declared_by_signature(interface: &Interface, signature: Option<&Signature
     Ok(declared_inputs(&names, signature))
 }
 
+/// Its process is not started yet.
+pub fn libtorch_for(opened: &Opened<'_>, facts: &Facts, options: &RuntimeOptions) -> Result<Libtorch> {
+    let launch = engines::libtorch(options, opened.source.progress)?;
+    Ok(Libtorch::new(launch, opened.definition.graphs.clone(), facts.clone(), opened.checkpoint.weights.clone()))
+}
+
 fn start_libtorch(opened: &Opened<'_>, interface: &mut Interface, options: &CheckOptions) -> Result<Libtorch> {
-    let launch = engines::libtorch(&options.runtime, opened.source.progress)?;
-    let (graphs, weights) = (opened.definition.graphs.clone(), opened.checkpoint.weights.clone());
-    let mut reference = Libtorch::new(launch, graphs, interface.facts.clone(), weights);
+    let mut reference = libtorch_for(opened, &interface.facts, &options.runtime)?;
     reference.warm_up()?;
     if !options.archive_forward {
         return Ok(reference);

@@ -180,8 +180,14 @@ impl<'a> Draft<'a> {
             &mut interface,
             if config.is_empty() { &self.files.description.config } else { config },
         );
-        let started =
-            Started { reference, interface, declared: self.declared, left_out: Vec::new(), transformers: None };
+        let started = Started {
+            reference,
+            interface,
+            declared: self.declared,
+            left_out: Vec::new(),
+            transformers: None,
+            spare: None,
+        };
         Ok(Undefined { started, tokenizer: self.tokenizer, notes: self.notes, files: self.files })
     }
 }

@@ -13,10 +13,11 @@ mod undefined;
 use lockstep_error::Result;
 use lockstep_interface::{Interface, Reference};
 use lockstep_onnx::{Element, Signature};
+use lockstep_reference::Libtorch;
 use lockstep_reference::python::{Connection, ExportInput, ExportNames};
 use lockstep_verify::{Declared, DeclaredInput};
 
-pub use defined::{declared_by_signature, start_defined};
+pub use defined::{declared_by_signature, libtorch_for, start_defined};
 pub use draft::MAX_SEGMENTS;
 pub use for_export::ForExport;
 pub use kind::ModelKind;
@@ -34,6 +35,8 @@ pub struct Started {
     pub left_out: Vec<String>,
     /// The Python whose transformers has a tokenizer to hold ours to.
     pub transformers: Option<Connection>,
+    /// The same reference once more, if it can compute with other weights. Its process is not started.
+    pub spare: Option<Libtorch>,
 }
 
 /// Starts Python when it is first needed, and only once for all the exports of a folder.

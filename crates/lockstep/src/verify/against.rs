@@ -13,7 +13,7 @@ use lockstep_verify::report::{FileHash, Report};
 use lockstep_verify::{Precisions, Recording, Settings, Subject};
 
 use super::precision::Stated;
-use super::{Proof, ToCheck, advice, bind_outputs};
+use super::{Proof, ToCheck, advice, bind_outputs, graph_check};
 use crate::exports::hash_files;
 use crate::opened;
 use crate::references::{ForExport, LazyPython, Started, Undefined};
@@ -56,7 +56,7 @@ impl<'a> Check<'a> {
                     (opened, *started)
                 }
             };
-        let proof = self.proof(started, self.runtime()?, stated.precisions);
+        let proof = self.proof(started, self.runtime()?, stated.precisions, &export);
         let (tokenizer, warnings) = companions::load_tokenizer(&opened.files())?;
         report.notes.extend(opened.definition.note.iter().cloned().chain(warnings));
         proof.run(&opened.files(), tokenizer.as_ref(), report, || Ok(export))?;
@@ -126,6 +126,7 @@ impl<'a> Check<'a> {
         let config = recording.has_samples().then(|| companions::config_in(&export.folder, CONFIG).ok()).flatten();
         let tokenizer = config.and_then(|config| companions::tokenizer_in(&export.folder, &config).ok().flatten());
         let subject = Subject { export: &export, runtime: &runtime, precisions: stated.precisions };
+        graph_check::note_that_it_is_left_out(subject, report);
         recording.check(subject, tokenizer.as_ref(), settings, report)?;
         stated.explain(report);
         advice::for_recording(report, &record_again());
@@ -143,7 +144,7 @@ impl<'a> Check<'a> {
         let Undefined { started, tokenizer, notes, files } = undefined;
         report.notes.extend(notes);
         let interface = started.interface.clone();
-        let proof = self.proof(started, runtime, stated.precisions);
+        let proof = self.proof(started, runtime, stated.precisions, &export);
         proof.run(&files.for_interface(&interface), tokenizer.as_ref(), report, || Ok(export))?;
         stated.explain(report);
         advice::for_other_reference(report);
@@ -158,7 +159,9 @@ impl<'a> Check<'a> {
         engines::onnx_runtime(&self.options.runtime, self.model.source.progress)
     }
 
-    fn proof(&self, started: Started, runtime: Runtime, precisions: Precisions) -> Proof<'a> {
-        Proof { started, runtime, options: self.options, settings: self.settings.clone(), precisions }
+    fn proof(&self, started: Started, runtime: Runtime, precisions: Precisions, export: &Export) -> Proof<'a> {
+        let has_long_ragged_cases = export.parts.iter().any(|part| part.has_operator("Loop"));
+        let settings = Settings { has_long_ragged_cases, ..self.settings.clone() };
+        Proof { started, runtime, options: self.options, settings, precisions }
     }
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod against;
+mod graph_check;
 mod precision;
 mod proof;
 mod record;

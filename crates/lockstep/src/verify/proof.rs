@@ -9,6 +9,7 @@ use lockstep_text::{Text, Texts, Tokenizer};
 use lockstep_verify::report::{FileHash, Report};
 use lockstep_verify::{LiveCheck, Plan, Precisions, Settings, Subject};
 
+use super::graph_check::{self, Cases};
 use crate::CheckOptions;
 use crate::companions::{self, ModelFiles};
 use crate::exports::hash_files;
@@ -39,7 +40,7 @@ impl Proof<'_> {
         export: impl FnOnce() -> Result<Export>,
     ) -> Result<()> {
         let Self { started, runtime, options, settings, precisions } = self;
-        let Started { mut reference, interface, declared, left_out, transformers } = started;
+        let Started { mut reference, interface, declared, left_out, transformers, spare } = started;
         report.left_out = left_out;
         let texts = users_texts(&settings);
         if let (Some(python), Some(tokenizer)) = (&transformers, tokenizer) {
@@ -51,10 +52,12 @@ impl Proof<'_> {
         let mut export = export()?;
         // Each case has other sizes, and can use the memory of the results that were compared before it.
         let runtime = runtime.without_arena();
+        super::bind_outputs(&mut export, &interface, report)?;
+        let subject = Subject { export: &export, runtime: &runtime, precisions };
+        let cases = Cases { interface: &interface, declared: &declared, tokenizer, settings: &settings };
+        let measures_loss = graph_check::run(spare, subject, &cases, report)?;
         thread::scope(|scope| {
-            let prepared = scope.spawn(move || check.prepare());
-            super::bind_outputs(&mut export, &interface, report)?;
-            let subject = Subject { export: &export, runtime: &runtime, precisions };
+            let prepared = measures_loss.then(|| scope.spawn(move || check.prepare()));
             for folder in export.folders() {
                 companions::compare_with_source(folder, files, tokenizer, &texts, report)?;
             }
@@ -66,6 +69,7 @@ impl Proof<'_> {
                 report.samples_file = samples.transpose()?.flatten();
             }
 
+            let Some(prepared) = prepared else { return Ok(()) };
             let early = runtime_for_early_load(subject, &settings).map(|runtime| export.load(&runtime));
             let prepared = joined(prepared)?;
             let mut loaded = early.unwrap_or_else(|| export.load(&runtime));

@@ -57,7 +57,13 @@ pub fn record(
             }
         })?;
     let definition = &opened.definition;
-    let options = export.for_model(model, definition.interface.task);
+    let [precision] = export.precisions()?[..] else {
+        return Err(Error::input("a recording pins one type").with_hint("pass a single --dtype"));
+    };
+    if export.calibration.is_some() {
+        return Err(Error::input("a recording holds no weights, so --calibration does not apply"));
+    }
+    let options = export.for_model(model, definition.interface.task, precision);
     let files = lockstep_convert::signatures(&definition.interface, &definition.graphs, &options)?;
     let signatures: Vec<_> = files.into_iter().map(|(_, signature)| signature).collect();
     let declared = declared_by_signature(&definition.interface, signatures.first())?;
@@ -136,7 +142,8 @@ impl<'a> Recorder<'a> {
             return Err(Error::input(format!("{} exists and is not a recording", to.display()))
                 .with_hint("name a new file, such as baseline.safetensors"));
         }
-        let settings = options.settings(model.source.progress)?;
+        // It may be held against any export.
+        let settings = Settings { has_long_ragged_cases: true, ..options.settings(model.source.progress)? };
         if settings.min_share.is_some() || !settings.bounds.is_empty() {
             return Err(Error::input("a recording holds no gates").with_hint("pass them to `lockstep verify`"));
         }
@@ -158,7 +165,7 @@ impl<'a> Recorder<'a> {
         tokenizer: Option<&Tokenizer>,
         pins: Pins,
     ) -> Result<Vec<String>> {
-        let Started { mut reference, interface, declared, left_out, transformers } = started;
+        let Started { mut reference, interface, declared, left_out, transformers, .. } = started;
         let mut findings = Report::default();
         if let (Some(python), Some(tokenizer)) = (&transformers, tokenizer) {
             let (trusts, texts) = (self.options.trust_remote_code, users_texts(&self.settings));

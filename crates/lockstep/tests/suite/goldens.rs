@@ -151,7 +151,7 @@ fn assert_all_match(folders: Vec<std::path::PathBuf>, exports: &[Options]) {
         );
         for options in exports {
             let out = tempfile::tempdir().unwrap();
-            lockstep_convert::write(&model, &graphs, &checkpoint.weights, options, &[], out.path())
+            lockstep_convert::write(&model, &graphs, &checkpoint.weights, options, &Default::default(), out.path())
                 .unwrap_or_else(|error| panic!("{name}: {error}"));
             let (export, what) = (
                 Export::open(out.path()).unwrap(),

@@ -47,7 +47,7 @@ fn both_agree(lengths: [i64; 3], opset: i64, seed: u64, build: impl for<'g> FnOn
         &graphs,
         &Weights::default(),
         &Options { opset, ..Options::default() },
-        &[],
+        &Default::default(),
         out.path(),
     )
     .unwrap();
@@ -81,8 +81,14 @@ fn a_length_that_no_input_gives_is_an_error_and_no_file() {
     let graphs = BTreeMap::from([(Stage::Whole, g.finish().unwrap())]);
     let interface = Interface::of_graphs(Task::FeatureExtraction, Facts::default(), &graphs, |_| Meaning::Opaque);
     let out = tempfile::tempdir().unwrap();
-    let written =
-        lockstep_convert::write(&interface, &graphs, &Weights::default(), &Options::default(), &[], out.path());
+    let written = lockstep_convert::write(
+        &interface,
+        &graphs,
+        &Weights::default(),
+        &Options::default(),
+        &Default::default(),
+        out.path(),
+    );
     assert!(written.unwrap_err().to_string().contains("no input gives past_sequence_length"));
     assert!(support::contents(out.path()).is_empty());
 }

@@ -401,7 +401,15 @@ fn another_tools_export_is_not_blamed_for_a_layer_that_the_reference_lacks() {
     // Without our metadata, its one output has the shape of the trunk's.
     std::fs::create_dir(sandbox.path("theirs")).unwrap();
     let options = lockstep_convert::Options::default();
-    lockstep_convert::write(&interface, &graphs, &checkpoint.weights, &options, &[], &sandbox.path("theirs")).unwrap();
+    lockstep_convert::write(
+        &interface,
+        &graphs,
+        &checkpoint.weights,
+        &options,
+        &Default::default(),
+        &sandbox.path("theirs"),
+    )
+    .unwrap();
     sandbox.refuses("verify model theirs", &["linear.weight", "--head"]);
     sandbox.run(0, "verify model theirs --head output=linear:tokens --longest 8");
 }

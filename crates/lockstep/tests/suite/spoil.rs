@@ -261,7 +261,8 @@ pub fn export(
 ) -> bool {
     let mut applied = false;
     let graphs = definition.graphs.iter().map(|(stage, graph)| (*stage, rewrite(graph, fault, &mut applied))).collect();
-    lockstep_convert::write(&definition.interface, &graphs, &checkpoint.weights, options, &[], out).unwrap();
+    lockstep_convert::write(&definition.interface, &graphs, &checkpoint.weights, options, &Default::default(), out)
+        .unwrap();
     if let File(edit) = fault {
         edit_file(out, |model| applied = edit(model.graph.as_mut().unwrap()));
     }

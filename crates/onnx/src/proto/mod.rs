@@ -39,6 +39,16 @@ impl Graph {
         [self].into_iter().chain(inner.flat_map(Self::with_subgraphs)).collect()
     }
 
+    /// Calls `edit` with this graph, and then with those in its nodes' attributes, at any depth.
+    pub fn edit_with_subgraphs(&mut self, edit: &mut impl FnMut(&mut Self)) {
+        edit(self);
+        for attribute in self.node.iter_mut().flat_map(|node| &mut node.attribute) {
+            for graph in attribute.g.iter_mut().chain(&mut attribute.graphs) {
+                graph.edit_with_subgraphs(edit);
+            }
+        }
+    }
+
     /// Initializers and constants, at any depth.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.with_subgraphs().into_iter().flat_map(|graph| {

@@ -14,8 +14,8 @@ use lockstep_checkpoint::{Element, Weights};
 use lockstep_error::{Error, Result};
 use lockstep_graph::Graph;
 use lockstep_interface::{
-    Abilities, Arithmetic, Array, Arrays, Backend, Facts, Meaning, ModuleOutput, Port, Reference, Rerun, Stage, Table,
-    TraceNames, WeightSummary,
+    Abilities, Arithmetic, Array, Arrays, Backend, Calibration, Facts, Loss, Meaning, ModuleOutput, Port, Reference,
+    Rerun, Stage, Table, TraceNames, WeightSummary,
 };
 use lockstep_wire::{self as wire, Call, Float, Named};
 
@@ -33,6 +33,8 @@ pub struct Libtorch {
     graphs: BTreeMap<Stage, Graph>,
     facts: Facts,
     weights: Weights,
+    /// What it computes with in their place.
+    substitutes: Option<Weights>,
     /// A TorchScript archive whose own `forward` runs in place of the graphs.
     archive: Option<PathBuf>,
     process: Option<Process>,
@@ -43,7 +45,39 @@ pub struct Libtorch {
 impl Libtorch {
     pub fn new(launch: Launch, graphs: BTreeMap<Stage, Graph>, facts: Facts, weights: Weights) -> Self {
         let arithmetic = Arithmetic::default();
-        Self { launch, graphs, facts, weights, archive: None, process: None, is_loaded: false, arithmetic }
+        Self {
+            launch,
+            graphs,
+            facts,
+            weights,
+            substitutes: None,
+            archive: None,
+            process: None,
+            is_loaded: false,
+            arithmetic,
+        }
+    }
+
+    /// The same graphs in a process of their own, which is not started yet.
+    pub fn duplicate(&self) -> Self {
+        Self::new(self.launch.clone(), self.graphs.clone(), self.facts.clone(), self.weights.clone())
+    }
+
+    /// The checkpoint's.
+    pub fn own_weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// Computes with other values of the same tensors from now on. It still gives the checkpoint's as its weights.
+    pub fn substitute(&mut self, weights: Weights) {
+        self.release();
+        self.substitutes = Some(weights);
+    }
+
+    /// Measures the linear layers of a stage on `texts`, each a batch of one unpadded row.
+    pub fn calibrate(&mut self, stage: Stage, losses: Vec<(String, Loss)>, texts: &[Arrays]) -> Result<Calibration> {
+        let batches = self.prepare(stage, texts)?;
+        Ok(self.process()?.exchange(&Call::Calibrate { stage, losses }, &batches)?.0.calibration)
     }
 
     /// Starts the process without waiting for it, so that libtorch loads while the caller does other work.
@@ -76,7 +110,8 @@ impl Libtorch {
     fn load(&mut self) -> Result<()> {
         let names: BTreeSet<String> =
             self.graphs.values().flat_map(Graph::weights).map(|(name, _)| name.into()).collect();
-        let (weights, graphs, count) = (self.weights.clone(), self.graphs.clone(), names.len());
+        let weights = self.substitutes.as_ref().unwrap_or(&self.weights).clone();
+        let (graphs, count) = (self.graphs.clone(), names.len());
         let mut mapped = Vec::new();
         for name in names {
             let tensor = weights.require(&name)?;
@@ -95,7 +130,8 @@ impl Libtorch {
         Ok(())
     }
 
-    fn call(&mut self, stage: Stage, trace: bool, batches: &[Arrays]) -> Result<Vec<Named>> {
+    /// Loads the model, and gives the inputs of each batch that the stage takes.
+    fn prepare(&mut self, stage: Stage, batches: &[Arrays]) -> Result<Vec<Named>> {
         if !self.is_loaded {
             self.load()?;
         }
@@ -103,7 +139,11 @@ impl Libtorch {
         let taken = |inputs: &Arrays| {
             wanted.iter().filter_map(|input| Some((input.name.clone(), inputs.get(&input.name)?.clone()))).collect()
         };
-        let batches: Vec<Named> = batches.iter().map(taken).collect();
+        Ok(batches.iter().map(taken).collect())
+    }
+
+    fn call(&mut self, stage: Stage, trace: bool, batches: &[Arrays]) -> Result<Vec<Named>> {
+        let batches = self.prepare(stage, batches)?;
         let call = match &self.archive {
             Some(path) if !trace => Call::Forward(path.clone()),
             _ => Call::Run { stage, arithmetic: self.arithmetic, trace },

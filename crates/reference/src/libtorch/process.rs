@@ -11,7 +11,7 @@ use std::sync::{Mutex, PoisonError};
 use lockstep_error::{Error, Result};
 
 use lockstep_runtimes::{Found, Origin, Runtime, load_libtorch_from, tune_for_tensors};
-use lockstep_wire::{self as wire, Call, Named, Reply};
+use lockstep_wire::{self as wire, Call, Named, Reply, Served};
 
 /// Names the worker's executable, for programs that use Lockstep as a library.
 pub const WORKER_VARIABLE: &str = "LOCKSTEP_WORKER";
@@ -94,17 +94,21 @@ impl Process {
     }
 
     pub fn call(&mut self, call: &Call, batches: &[Named]) -> Result<Vec<Named>> {
+        self.exchange(call, batches).map(|(_, batches)| batches)
+    }
+
+    pub fn exchange(&mut self, call: &Call, batches: &[Named]) -> Result<(Served, Vec<Named>)> {
         match wire::send(&mut self.requests, call, batches).and_then(|()| wire::receive::<Reply>(&mut self.replies)) {
             Ok((Ok(served), batches)) => {
                 if matches!(call, Call::Run { arithmetic, .. } if arithmetic.is_fast()) {
-                    match served.without_onednn {
+                    match &served.without_onednn {
                         None => tracing::info!("libtorch ran its linear layers on oneDNN"),
                         Some(cause) => tracing::info!("libtorch ran its linear layers without oneDNN: {cause}"),
                     }
                 }
-                Ok(batches)
+                Ok((served, batches))
             }
-            Ok((Err(problem), _)) if matches!(call, Call::Run { .. } | Call::Load { .. } | Call::Keep) => {
+            Ok((Err(problem), _)) if !matches!(call, Call::Parameters(_) | Call::Forward(_)) => {
                 Err(Error::environment(format!("libtorch failed: {problem}")))
             }
             Ok((Err(problem), _)) => Err(Error::input(problem)),

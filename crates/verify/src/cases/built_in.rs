@@ -1,7 +1,7 @@
 //! The built-in cases: few, seeded, and each there to show one kind of fault. `docs/verdict.md` lists them.
 
 use lockstep_error::Result;
-use lockstep_interface::{Meaning, Side, TokenRow};
+use lockstep_interface::{MIN_COLUMNS_FOR_ROWS, Meaning, Side, TokenRow};
 use lockstep_text::{Encoded, Text};
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
@@ -25,6 +25,8 @@ const PAIR_TOKENS: usize = 6;
 /// How long a padded row gets: on the side where the model is usually padded, and on the other.
 const LONG_PADDING: usize = 160;
 const OTHER_SIDES_PADDING: usize = 80;
+/// The length of the short row beside a long one.
+const RAGGED_TOKENS: usize = 8;
 /// What a decoder after an encoder is fed before it generates: a prompt of three, a step and a chunk.
 const GENERATION_TOKENS: usize = 7;
 /// Tokens that the reference generates, for the export to follow.
@@ -71,6 +73,7 @@ impl<'p> BuiltIn<'p> {
         all.add_segments()?;
         all.add_padded()?;
         all.add_long_padding()?;
+        all.add_long_and_ragged()?;
         all.add_positions()?;
         all.add_generation()?;
         all.add_longest()?;
@@ -201,6 +204,24 @@ impl<'p> BuiltIn<'p> {
             for row in &mut rows {
                 row.pad(length.min(self.plan.longest()), self.plan.pad_token, 0, side);
             }
+            self.add(Draft::new(name, kind, rows))?;
+        }
+        Ok(())
+    }
+
+    /// Each is the smallest batch in which an optimized export attends row by row.
+    fn add_long_and_ragged(&mut self) -> Result<()> {
+        if !self.plan.settings.has_long_ragged_cases || self.plan.longest() < MIN_COLUMNS_FOR_ROWS {
+            return Ok(());
+        }
+        let sides = [
+            ("a long row beside a short one", CaseKind::RightPadding),
+            ("a long row beside a short one that is padded on the left", CaseKind::LeftPadding),
+        ];
+        for (name, kind) in sides {
+            let mut rows = self.sentences(&[FILM, SOUP])?;
+            self.stretch(&mut rows[0], MIN_COLUMNS_FOR_ROWS);
+            self.truncate(&mut rows[1], RAGGED_TOKENS);
             self.add(Draft::new(name, kind, rows))?;
         }
         Ok(())

@@ -59,9 +59,14 @@ impl Figure {
         if used <= 0.0 { 0.0 } else { used / allowed }
     }
 
+    /// The value alone.
+    pub(super) fn shown(&self) -> String {
+        self.show(self.value, self.limit)
+    }
+
     /// What was measured, with the value.
-    pub(super) fn measured(&self) -> String {
-        let value = self.show(self.value, self.limit);
+    pub(crate) fn measured(&self) -> String {
+        let value = self.shown();
         match self.criterion {
             Criterion::Difference => format!("an element is off by {value}"),
             Criterion::Rounding => format!("an element is {value} from the exact result"),
@@ -74,7 +79,7 @@ impl Figure {
     }
 
     /// Such as "at most 0.0001".
-    pub(super) fn allowed(&self) -> String {
+    pub(crate) fn allowed(&self) -> String {
         format!("{} {}", self.criterion.limit().words(), self.show(self.limit, self.value))
     }
 

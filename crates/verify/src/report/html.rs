@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::figures::metric;
 use super::sentences::result;
 use super::text::label_of;
-use super::words::{count, excerpt, number, printable, with_digits};
+use super::words::{count, excerpt, file_size, number, printable};
 use super::{ChangedSample, FileHash, Layer, OutputReport, Report, Row, all_passed, tally};
 
 /// Errors by layer are drawn on a logarithmic scale from 10 to this power up to 1.
@@ -49,6 +49,7 @@ fn report(report: &Report) -> Value {
         "model": printable(&report.model), "export": printable(&report.export), "task": report.task,
         "precision": report.precision, "reference": printable(&report.reference), "rule": report.rule,
         "runtime": printable(&format!("{} at level {}, {}", report.runtime, report.level, report.place())),
+        "graph": report.graph_in_words(), "loss": report.loss_in_words(),
         "inputs": report.inputs(), "under_rules": report.under_rules(),
         "files": report.export_files.iter().map(file).collect::<Vec<_>>(),
         "samples_file": report.samples_file.as_ref().map(file),
@@ -66,12 +67,7 @@ fn report(report: &Report) -> Value {
 }
 
 fn file(file: &FileHash) -> Value {
-    let size = match file.bytes {
-        ..1000 => format!("{} B", file.bytes),
-        1000..1_000_000 => format!("{} kB", with_digits(file.bytes as f64 / 1e3, 3)),
-        _ => format!("{} MB", with_digits(file.bytes as f64 / 1e6, 3)),
-    };
-    json!({"name": printable(&file.name), "size": size, "sha256": file.sha256})
+    json!({"name": printable(&file.name), "size": file_size(file.bytes), "sha256": file.sha256})
 }
 
 fn output(output: &OutputReport) -> Value {

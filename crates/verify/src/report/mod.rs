@@ -22,7 +22,7 @@ use sysinfo::{CpuRefreshKind, RefreshKind, System};
 pub use figures::{Criterion, Figure, Gate, Limit};
 pub use hashes::FileHash;
 pub use matrix::{Format, Row, Status, VERSION, all_passed, tally};
-pub use words::{count, excerpt, list, number, printable, with_digits};
+pub use words::{count, excerpt, list, number, printable, short_list, with_digits};
 
 use crate::{Case, CaseKind};
 
@@ -38,13 +38,15 @@ pub struct Report {
     pub export: String,
     /// The export's files, where their hashes were asked for.
     pub export_files: Vec<FileHash>,
-    /// The same for the samples, unless they came from a pipe.
+    /// The size of its graphs and their weights.
+    pub bytes: u64,
+    /// The hash of the samples, unless they came from a pipe.
     pub samples_file: Option<FileHash>,
     /// The same for the recording, if that is the reference.
     pub recording_file: Option<FileHash>,
     /// The task's conventional name.
     pub task: String,
-    /// `fp32`, `fp16` or `int8`: the type whose rule it was judged by.
+    /// `fp32`, `fp16`, `int8` or `int4`: the type whose rule it was judged by.
     pub precision: String,
     /// The rule in words.
     pub rule: String,
@@ -65,6 +67,10 @@ pub struct Report {
     pub(crate) rerun: Rerun,
     /// Each output that was compared.
     pub outputs: Vec<OutputReport>,
+    /// For one of our exports in a smaller type, the check of its graph apart from its loss, if that was made.
+    pub graph_check: Option<GraphCheck>,
+    /// In a smaller type, the error over all built-in cases as a share of the values' size, in the output where it is largest.
+    pub loss: Option<Figure>,
     /// Each case that was run.
     pub cases: Vec<CaseReport>,
     /// The kinds of cases that were switched off.
@@ -110,6 +116,27 @@ pub struct Report {
     pub files: Vec<Report>,
 }
 
+/// A check by the fp32 rule, of the export with its activations in fp32 against a reference that has its rounded weights.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GraphCheck {
+    /// If not, the rest of the report is on this check, and the loss was not measured.
+    pub passed: bool,
+    /// The largest absolute difference.
+    pub max_abs: f64,
+    /// How many tensors the export has rounded. Each is within its type's bound of the model's.
+    pub rounded_weights: usize,
+}
+
+impl GraphCheck {
+    /// From the report on that check.
+    #[doc(hidden)]
+    pub fn of(report: &Report, rounded_weights: usize) -> Self {
+        let max_abs = report.outputs.iter().map(|output| output.max_abs).fold(0.0, f64::max);
+        Self { passed: report.passed, max_abs, rounded_weights }
+    }
+}
+
 /// One output, over all cases.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -150,7 +177,7 @@ pub struct OutputReport {
     pub cosine: f64,
     /// The norm of the export's values over that of the reference's, in the call where it is furthest from 1.
     pub scale: f64,
-    /// For fp16 and int8, the share of clear decisions that agree, in the call where it is lowest.
+    /// In a smaller type, the share of clear decisions that agree, in the call where it is lowest.
     pub agreement: Option<f64>,
     /// Counts of differences: under 1e-9, under 1e-8, and so on, and from 1 up.
     pub histogram: Vec<u64>,

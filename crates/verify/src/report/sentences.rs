@@ -65,6 +65,12 @@ impl Report {
         lines.extend(self.first_divergence.as_ref().map(ToString::to_string));
         lines.extend(self.condition.as_ref().map(|condition| format!("it fails {condition}")));
         lines.extend(self.blame.map(|blame| self.blame_in_words(blame)));
+        if self.graph_check.as_ref().is_some_and(|check| !check.passed) {
+            lines.push(
+                "the smaller type is not the cause: both sides computed in fp32, on the export's rounded weights"
+                    .into(),
+            );
+        }
         lines.iter().map(|line| printable(line)).collect()
     }
 
@@ -119,6 +125,20 @@ impl Report {
                   Runtime's optimisations"
                 .into(),
         }
+    }
+
+    /// What the check of a smaller type's graph showed, if it passed.
+    pub(super) fn graph_in_words(&self) -> Option<String> {
+        let check = self.graph_check.as_ref().filter(|check| check.passed)?;
+        Some(format!(
+            "passes the fp32 rule on the export's own weights (largest difference {}), and those are the model's but for rounding",
+            number(check.max_abs)
+        ))
+    }
+
+    pub(super) fn loss_in_words(&self) -> Option<String> {
+        let loss = self.loss?;
+        Some(format!("{}, and {} allows {}", loss.measured(), self.precision, loss.allowed()))
     }
 
     /// How the reference's own rounding error is measured.

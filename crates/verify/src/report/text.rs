@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::figures::metric;
 use super::sentences::result;
-use super::words::{excerpt, list, number, printable};
+use super::words::{excerpt, file_size, list, number, printable};
 use super::{ChangedSample, Report};
 
 /// How many changed samples are shown, and how much of each. The JSON and HTML reports have more.
@@ -40,7 +40,8 @@ impl Display for Text<'_> {
         if !report.files.is_empty() {
             return self.fmt_files(f);
         }
-        let mut lines = [outputs(report), figures(report), gates(report), changed_samples(report)].concat();
+        let mut lines =
+            [outputs(report), graph_and_loss(report), figures(report), gates(report), changed_samples(report)].concat();
         lines.extend(report.untried_lines());
         if self.has_notes {
             lines.extend(
@@ -68,11 +69,15 @@ impl Text<'_> {
         for file in files {
             writeln!(f, "{}\n{}\n", printable(&file.export), Text { report: file, ..*self })?;
         }
-        let mut rules = Vec::new();
-        for file in files {
-            writeln!(f, "{}  {}{}", file.pass_or_fail(), printable(&file.export), file.under_rules())?;
-            rules.extend(file.looser_rules.iter().map(String::as_str));
+        let rows = files.iter().map(|file| {
+            let loss = file.loss.map(|loss| loss.shown()).unwrap_or_default();
+            let rules = list(&file.looser_rules, "and");
+            [file.pass_or_fail().into(), printable(&file.export), file_size(file.bytes), loss, rules]
+        });
+        for line in table(["", "export", "size", "loss", "under"], rows) {
+            writeln!(f, "{line}")?;
         }
+        let mut rules: Vec<_> = files.iter().flat_map(|file| &file.looser_rules).collect();
         rules.sort_unstable();
         rules.dedup();
         let rules = if rules.is_empty() { String::new() } else { format!(", some under {}", list(&rules, "and")) };
@@ -92,6 +97,11 @@ fn outputs(report: &Report) -> Vec<String> {
         [printable(&output.name), measured, allowed, output.verdict().into()]
     });
     table(["output", "deciding figure", "allowed", "result"], rows)
+}
+
+fn graph_and_loss(report: &Report) -> Vec<String> {
+    let graph = report.graph_in_words().map(|words| format!("graph: {words}"));
+    graph.into_iter().chain(report.loss_in_words().map(|words| format!("loss: {words}"))).collect()
 }
 
 fn figures(report: &Report) -> Vec<String> {

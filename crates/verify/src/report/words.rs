@@ -52,6 +52,15 @@ pub fn excerpt(text: &str, most_chars: usize) -> String {
     }
 }
 
+/// Such as "67.6 MB".
+pub fn file_size(bytes: u64) -> String {
+    match bytes {
+        ..1000 => format!("{bytes} B"),
+        1000..1_000_000 => format!("{} kB", with_digits(bytes as f64 / 1e3, 3)),
+        _ => format!("{} MB", with_digits(bytes as f64 / 1e6, 3)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

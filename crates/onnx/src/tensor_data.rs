@@ -7,12 +7,22 @@ use std::ops::Range;
 use std::path::Path;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 use lockstep_error::{Error, Result};
-use lockstep_onnx::Element;
-use lockstep_onnx::proto::Tensor;
+
+use crate::Element;
+use crate::proto::Tensor;
 
 pub fn elements(file: &Path, tensor: &Tensor, range: Range<usize>) -> Result<Vec<f32>> {
     let element = Element::of(tensor.data_type);
+    if element == Element::Uint4 {
+        let pairs = bytes(file, tensor, range.start / 2..range.end.div_ceil(2))?;
+        let mut values = Vec::with_capacity(2 * pairs.len());
+        values.extend(pairs.iter().flat_map(|pair| [pair & 15, pair >> 4].map(f32::from)));
+        values.drain(..range.start % 2);
+        values.truncate(range.len());
+        return Ok(values);
+    }
     if !tensor.float_data.is_empty() {
         return tensor.float_data.get(range).map(Vec::from).ok_or_else(|| too_short(tensor));
     }
@@ -32,7 +42,7 @@ pub fn elements(file: &Path, tensor: &Tensor, range: Range<usize>) -> Result<Vec
     let bytes = bytes(file, tensor, range.start * size..range.end * size)?;
     Ok(match element {
         Element::Float32 => bytemuck::pod_collect_to_vec(&bytes),
-        Element::Float16 => bytemuck::pod_collect_to_vec(&bytes).into_iter().map(f16::to_f32).collect(),
+        Element::Float16 => bytemuck::pod_collect_to_vec::<u8, f16>(&bytes).to_f32_vec(),
         Element::Int8 => bytes.iter().map(|&byte| byte.cast_signed().into()).collect(),
         _ => bytes.iter().map(|&byte| byte.into()).collect(),
     })

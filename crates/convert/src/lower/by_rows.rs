@@ -1,0 +1,126 @@
+//! Attention that goes through a ragged batch row by row, each cut to its own length, where that pays.
+
+use lockstep_error::Result;
+use lockstep_graph::{Attention, Dim, Reduce, Symbol};
+use lockstep_interface::MIN_COLUMNS_FOR_ROWS;
+use lockstep_onnx::proto::{Attribute, ValueInfo};
+use lockstep_onnx::{Element, Value};
+
+use super::attention::AttentionOp;
+use super::{AxisOfValue, Lowering, Name};
+
+/// A turn of the loop costs about as much as this many pairs of a query and a key.
+const PAIRS_FOR_A_TURN: f64 = 6000.0;
+
+/// Where each row's kept columns start and end. All layers share it.
+struct Spans {
+    /// `[rows, 2]`: the row's number and its first column.
+    starts: Name,
+    /// `[rows, 2]`: the next row's number and the column after its last.
+    ends: Name,
+    /// `[rows, 8]`: what `Pad` takes to give the row's result all columns again.
+    pads: Name,
+    is_loop_faster: Name,
+}
+
+impl Lowering<'_> {
+    /// `operands` and their `shapes` are those of [`Op::AttentionByRows`](lockstep_graph::Op::AttentionByRows).
+    pub(super) fn attention_by_rows(
+        &mut self,
+        settings: &Attention,
+        operands: &[Name],
+        shapes: &[&[Dim]],
+    ) -> Result<Name> {
+        let spans = self.spans(&operands[0], shapes[0])?;
+        let (operands, shapes) = (&operands[1..], &shapes[1..]);
+        let whole = AttentionOp::new(settings, operands, shapes);
+        self.emit_masks(&whole)?;
+
+        let branch = self.onnx.start_subgraph();
+        let output = self.attention(&whole)?;
+        let on_grid = self.onnx.end_subgraph(branch, Vec::new(), vec![declare(&output, Element::Float32, false)]);
+
+        let branch = self.onnx.start_subgraph();
+        let output = self.loop_over_rows(settings, operands, shapes, &spans)?;
+        let by_rows = self.onnx.end_subgraph(branch, Vec::new(), vec![declare(&output, Element::Float32, false)]);
+
+        let branches = [Attribute::graph("then_branch", by_rows), Attribute::graph("else_branch", on_grid)];
+        Ok(self.onnx.op_with("If", &[&spans.is_loop_faster], branches))
+    }
+
+    fn spans(&mut self, kept: &Name, shape: &[Dim]) -> Result<Spans> {
+        let (rows, columns, column_count) = (self.range(shape[0])?, self.range(shape[1])?, self.scalar(shape[1])?);
+        let onnx = &mut self.onnx;
+        let (zero, one, on_columns) = (onnx.int(0), onnx.int(1), || [Attribute::int("axis", 1)]);
+        let (kept, columns) = (onnx.cast(kept, Element::Float32), onnx.cast(&columns, Element::Float32));
+        // A row that keeps nothing gets its first column.
+        let first = onnx.op_with("ArgMax", &[&kept], on_columns());
+        let kept_columns = onnx.op("Mul", &[&kept, &columns]);
+        let last = onnx.reduce(Reduce::Max, &kept_columns, 1);
+        let last = onnx.cast(&last, Element::Int64);
+        let (end, row) = (onnx.op("Add", &[&last, &one]), onnx.unsqueeze(&rows, &[1]));
+        let (next_row, after, none) =
+            (onnx.op("Add", &[&row, &one]), onnx.op("Sub", &[&column_count, &end]), onnx.op("Mul", &[&row, &zero]));
+
+        let lengths = onnx.op("Sub", &[&end, &first]);
+        let (lengths, width) = (onnx.cast(&lengths, Element::Float32), onnx.cast(&column_count, Element::Float32));
+        let (own_pairs, all_pairs) = (onnx.op("Mul", &[&lengths, &lengths]), onnx.op("Mul", &[&width, &width]));
+        let mean_pairs = onnx.reduce(Reduce::Mean, &own_pairs, 0);
+        let saved_pairs = onnx.op("Sub", &[&all_pairs, &mean_pairs]);
+        let saves_enough = onnx.op_with_number("Greater", &saved_pairs, PAIRS_FOR_A_TURN);
+        let is_wide = onnx.op_with_number("Greater", &width, (MIN_COLUMNS_FOR_ROWS - 1) as f64);
+        Ok(Spans {
+            starts: onnx.op_with("Concat", &[&row, &first], on_columns()),
+            ends: onnx.op_with("Concat", &[&next_row, &end], on_columns()),
+            pads: onnx.op_with("Concat", &[&none, &none, &first, &none, &none, &none, &after, &none], on_columns()),
+            is_loop_faster: onnx.op("And", &[&saves_enough, &is_wide]),
+        })
+    }
+
+    fn loop_over_rows(
+        &mut self,
+        settings: &Attention,
+        operands: &[Name],
+        shapes: &[&[Dim]],
+        spans: &Spans,
+    ) -> Result<Name> {
+        let rows = self.scalar(shapes[0][0])?;
+        let body = self.onnx.start_subgraph();
+        let (row, goes_on) = (self.onnx.new_name("row"), self.onnx.new_name("goes_on"));
+        let onnx = &mut self.onnx;
+        let [start, end, pads] =
+            [&spans.starts, &spans.ends, &spans.pads].map(|table| onnx.op("Gather", &[table, &row]));
+
+        let (mut own, mut own_shapes) = (Vec::new(), Vec::new());
+        for (place, (operand, shape)) in operands.iter().zip(shapes).enumerate() {
+            let (mut start, mut end, mut shape) = (start.clone(), end.clone(), shape.to_vec());
+            let is_bias = place == 4;
+            let axes = if is_bias { [2, 3] } else { [0, shape.len() / 2] };
+            if is_bias {
+                let column_twice = onnx.ints(&[1, 1]);
+                (start, end) = (onnx.op("Gather", &[&start, &column_twice]), onnx.op("Gather", &[&end, &column_twice]));
+            }
+            for axis in axes {
+                shape[axis] = if axis == 0 { 1.into() } else { Symbol::RowLength.into() };
+            }
+            let axes = onnx.ints(&axes.map(|axis| axis as i64));
+            own.push(onnx.op("Slice", &[operand, &start, &end, &axes]));
+            own_shapes.push(shape);
+        }
+        self.symbols.insert(Symbol::RowLength, AxisOfValue { value: own[0].clone(), axis: 2 });
+        let own_shapes: Vec<&[Dim]> = own_shapes.iter().map(Vec::as_slice).collect();
+        let output = self.attention(&AttentionOp::new(settings, &own, &own_shapes))?;
+
+        let onnx = &mut self.onnx;
+        let output = onnx.op("Pad", &[&output, &pads]);
+        let (output, still_goes_on) = (onnx.squeeze(&output, &[0]), onnx.op("Identity", &[&goes_on]));
+        let inputs = vec![declare(&row, Element::Int64, true), declare(&goes_on, Element::Bool, true)];
+        let outputs = vec![declare(&still_goes_on, Element::Bool, true), declare(&output, Element::Float32, false)];
+        let body = onnx.end_subgraph(body, inputs, outputs);
+        Ok(onnx.op_with("Loop", &[&rows, &Name::from("")], [Attribute::graph("body", body)]))
+    }
+}
+
+fn declare(name: &Name, element: Element, is_scalar: bool) -> ValueInfo {
+    ValueInfo::from(&Value { name: name.to_string(), element, axes: is_scalar.then(Vec::new) })
+}
