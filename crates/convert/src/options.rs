@@ -71,7 +71,7 @@ impl Options {
     }
 
     pub(crate) fn target(&self, interface: &Interface) -> Target {
-        Target::new(self.precision, self.opset, interface.task.generates())
+        Target::new(self.precision, self.opset, interface.task, interface.facts.vocabulary)
     }
 
     /// Whether the export is better for [`Extras::calibration`](crate::Extras::calibration).

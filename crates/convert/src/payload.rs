@@ -36,16 +36,13 @@ pub enum Encoding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Integers {
     pub bits: Bits,
-    /// Whether each [`BLOCK`] of an output's weights has a scale of its own, in fp16. Otherwise all share one, in fp32.
+    /// Whether each [block](Bits::block) of an output's weights has a scale of its own, in fp16. Otherwise all share one, in fp32.
     pub has_blocks: bool,
     /// Whether each input has a scale too.
     pub has_input_scales: bool,
     /// Whether the checkpoint has the matrix as `[inputs, outputs]`.
     pub source_has_inputs_first: bool,
 }
-
-/// Weights that share a scale. ONNX Runtime quantizes activations in the same blocks.
-pub const BLOCK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,6 +56,15 @@ pub enum Bits {
 }
 
 impl Bits {
+    /// How many weights share a scale. ONNX Runtime quantizes activations in the same blocks, which 8 bits would notice.
+    /// With 4, longer ones are a fifth faster.
+    pub const fn block(self) -> usize {
+        match self {
+            Self::Four => 64,
+            Self::Seven | Self::Eight => 32,
+        }
+    }
+
     /// The largest integer.
     pub fn limit(self) -> f32 {
         match self {
@@ -139,7 +145,7 @@ impl Payload {
     pub fn integers(&self) -> Option<(Integers, MatrixShape)> {
         let (Encoding::Integers(integers), &[rows, columns]) = (self.encoding, &self.shape[..]) else { return None };
         let (outputs, inputs) = if integers.source_has_inputs_first { (columns, rows) } else { (rows, columns) };
-        let group = if integers.has_blocks { BLOCK } else { inputs };
+        let group = if integers.has_blocks { integers.bits.block() } else { inputs };
         let file_has_inputs_first = integers.source_has_inputs_first != self.transposed;
         Some((integers, MatrixShape { outputs, inputs, group, file_has_inputs_first }))
     }

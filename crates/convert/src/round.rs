@@ -3,8 +3,9 @@
 use half::f16;
 
 use crate::matrix::{extremes, magnitude};
-use crate::payload::{BLOCK, Bits, Encoding};
+use crate::payload::{Bits, Encoding};
 
+const BLOCK: usize = Bits::Four.block();
 /// The scales that are tried for 4 bits, as shares of the one that just spans the block.
 const SCALE_FACTORS: [f32; 8] = [1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8];
 /// However little a weight matters on the calibration text, it moves by no more steps of that scale.
@@ -144,7 +145,7 @@ mod tests {
 
     #[test]
     fn a_weight_that_matters_most_is_kept_best() {
-        let weights: Vec<f32> = (0..32).map(|at| (at as f32 * 1.7).sin()).collect();
+        let weights: Vec<f32> = (0..BLOCK).map(|at| (at as f32 * 1.7).sin()).collect();
         let mut importance = [1.0; BLOCK];
         let even = errors_in_four_bits(&weights, &importance);
         let worst = (0..BLOCK).max_by(|&a, &b| even[a].abs().total_cmp(&even[b].abs())).unwrap();

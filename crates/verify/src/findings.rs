@@ -73,7 +73,7 @@ impl<'a> Findings<'a> {
         report.bytes = subject.export.parts.iter().map(Part::size).sum();
         report.skipped.clone_from(&settings.skip);
         let precision = subject.precisions.whole;
-        report.rule = Rule::of(settings.tolerance, precision).in_words(precision);
+        report.rule = after_graph_check(Rule::of(settings.tolerance, precision), report).in_words(precision);
         if !settings.output_tolerances.is_empty() {
             let outputs = report::list(&settings.output_tolerances.keys().collect::<Vec<_>>(), "and");
             report.rule += &format!("; you gave tolerances of their own for {}", report::printable(&outputs));
@@ -109,7 +109,7 @@ impl<'a> Findings<'a> {
     }
 
     pub fn rule(&self, stage: Stage, port: &Port) -> Rule {
-        Rule::for_port(port, self.settings, self.subject.precisions.of(stage))
+        after_graph_check(Rule::for_port(port, self.settings, self.subject.precisions.of(stage)), self.report)
     }
 
     /// The export's side of a case. If the graph fails on it, that is noted and there are no steps.
@@ -298,6 +298,10 @@ impl<'a> Findings<'a> {
             histogram: differences.histogram.into(),
         }
     }
+}
+
+fn after_graph_check(rule: Rule, report: &Report) -> Rule {
+    if report.graph_check.as_ref().is_some_and(|check| check.passed) { rule.for_proven_graph() } else { rule }
 }
 
 impl<'a> Totals<'a> {

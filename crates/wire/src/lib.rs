@@ -43,7 +43,7 @@ pub enum Call {
         arithmetic: Arithmetic,
         trace: bool,
     },
-    /// Measures the linear layers on batches of one unpadded row, by the loss of each of these outputs.
+    /// Measures the linear layers on unpadded batches, by the loss of each of these outputs.
     Calibrate {
         stage: Stage,
         losses: Vec<(String, Loss)>,

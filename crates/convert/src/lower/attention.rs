@@ -77,8 +77,10 @@ impl Lowering<'_> {
 
     /// Emits the masks that [`Self::attention`] will ask for, so that all layers share them though each has a subgraph.
     pub(super) fn emit_masks(&mut self, op: &AttentionOp<'_>) -> Result<()> {
-        if let Some(mask) = self.additive_mask(op)?.filter(|_| self.onnx.opset >= 23) {
-            self.expand(&mask, &op.mask_shape())?;
+        if self.onnx.opset >= 23 {
+            self.native_mask(op)?;
+        } else {
+            self.additive_mask(op)?;
         }
         self.sees_a_key(op).map(drop)
     }
@@ -88,12 +90,13 @@ impl Lowering<'_> {
         self.zero_fully_masked_queries(op, probabilities)
     }
 
+    /// Runtimes disagree on `is_causal` with a cache, and do not broadcast a mask over the queries.
+    pub(super) fn native_mask(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
+        self.additive_mask(op)?.map(|mask| self.expand(&mask, &op.mask_shape())).transpose()
+    }
+
     fn native_attention(&mut self, op: &AttentionOp<'_>) -> Result<Name> {
-        // Runtimes disagree on `is_causal` with a cache, and do not broadcast a mask over the queries.
-        let mask = match self.additive_mask(op)? {
-            Some(mask) => Some(self.expand(&mask, &op.mask_shape())?),
-            None => None,
-        };
+        let mask = self.native_mask(op)?;
         let inputs: Vec<_> = [op.query, op.key, op.value].into_iter().chain(&mask).collect();
         Ok(self.onnx.op_with("Attention", &inputs, [Attribute::float("scale", op.settings.scale.0)]))
     }
@@ -175,7 +178,7 @@ impl Lowering<'_> {
     }
 
     /// 1 or 0 for each query. Nothing if each is sure to.
-    fn sees_a_key(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
+    pub(super) fn sees_a_key(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
         let may_see_no_key = op.settings.masked && !op.settings.sees_self;
         if may_see_no_key && let Some(is_visible) = self.boolean_mask(op)? {
             let is_visible = self.onnx.cast(&is_visible, Element::Float32);

@@ -89,11 +89,16 @@ impl Lowering<'_> {
         self.onnx.op("Div", &[x, &root])
     }
 
+    /// As `RotaryEmbedding` takes them for heads of `shape`.
+    pub(super) fn angles_for_each_row(&mut self, [cos, sin]: [&Name; 2], shape: &[Dim]) -> Result<[Name; 2]> {
+        let shape = [shape[0], shape[2], shape[3].floor_div(2)];
+        Ok([self.expand(cos, &shape)?, self.expand(sin, &shape)?])
+    }
+
     pub(super) fn rotary(&mut self, x: &Name, cos: &Name, sin: &Name, shape: &[Dim]) -> Result<Name> {
         let half = (fixed(shape[3])? / 2) as i64;
         if self.onnx.opset >= 23 {
-            let angles_shape = [shape[0], shape[2], half.into()];
-            let (cos, sin) = (self.expand(cos, &angles_shape)?, self.expand(sin, &angles_shape)?);
+            let [cos, sin] = self.angles_for_each_row([cos, sin], shape)?;
             return Ok(self.onnx.op("RotaryEmbedding", &[x, &cos, &sin]));
         }
         let onnx = &mut self.onnx;

@@ -4,13 +4,14 @@
 
 mod attention;
 mod by_rows;
+mod cached_attention;
 mod emit;
 mod integers;
 mod layers;
 mod shapes;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use lockstep_error::Result;
 use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Id, Literal, NamedType, Op, Symbol, Type};
@@ -20,6 +21,7 @@ use lockstep_onnx::proto::{Attribute, Node};
 use crate::passes::quantize::{Role, WeightPlan};
 use crate::{InputType, Options, unwritable};
 use attention::AttentionOp;
+use cached_attention::CachedAttention;
 pub use emit::Initializers;
 use emit::{Emitter, Name};
 pub use integers::Quantizer;
@@ -41,6 +43,9 @@ pub fn lower(
     let symbols = symbols_of_inputs(graph, options);
     let mut lowering = Lowering { graph, users: graph.users(), plan, options, onnx, values: Vec::new(), symbols };
 
+    let fused = if options.opset >= 23 { CachedAttention::find_all(graph, &lowering.users) } else { HashMap::new() };
+    let inside_fused: HashSet<Id> = fused.values().flat_map(CachedAttention::inner_nodes).collect();
+
     let mut modules = graph.modules().peekable();
     for id in 0..graph.nodes.len() {
         // A node belongs to the next module that ends.
@@ -53,7 +58,11 @@ pub fn lower(
                 Some(lowering.lookup(operands[0], operands[1], encoding)?)
             }
             Role::Linear(plan) => Some(lowering.linear(id, plan)?),
-            Role::Other => Some(lowering.node(id)?),
+            Role::Other if inside_fused.contains(&id) => None,
+            Role::Other => Some(match fused.get(&id) {
+                Some(attention) => lowering.cached_attention(attention)?,
+                None => lowering.node(id)?,
+            }),
         };
         lowering.values.push(value);
     }
@@ -78,7 +87,7 @@ struct Lowering<'a> {
     plan: &'a WeightPlan,
     options: &'a Options,
     onnx: Emitter<'a>,
-    /// Each node's value. A stored weight has none, since its form depends on what reads it.
+    /// Each node's value. A stored weight has none, since its form depends on what reads it, and nor has a node inside a fused operator.
     values: Vec<Option<Name>>,
     symbols: HashMap<Symbol, AxisOfValue>,
 }

@@ -7,18 +7,22 @@ use lockstep_onnx::proto::Attribute;
 
 use super::{Lowering, Name, fixed};
 use crate::passes::quantize::{LinearPlan, Orientation, Product, Role};
-use crate::payload::{BLOCK, Encoding, Parts, Payload};
+use crate::payload::{Encoding, Parts, Payload};
 use crate::unwritable;
 
 /// A weight in the form that the file has it in.
 pub type Weight = Parts<Name>;
 
-fn has_blocks(encoding: Encoding) -> bool {
-    matches!(encoding, Encoding::Integers(integers) if integers.has_blocks)
+/// How many weights share a scale, if they have blocks.
+fn block_of(encoding: Encoding) -> Option<usize> {
+    match encoding {
+        Encoding::Integers(integers) if integers.has_blocks => Some(integers.bits.block()),
+        _ => None,
+    }
 }
 
-fn in_blocks_along(axis: usize) -> [Attribute; 2] {
-    [Attribute::int("axis", axis as i64), Attribute::int("block_size", BLOCK as i64)]
+fn in_blocks(block: usize, axis: usize) -> [Attribute; 2] {
+    [Attribute::int("axis", axis as i64), Attribute::int("block_size", block as i64)]
 }
 
 impl Lowering<'_> {
@@ -43,9 +47,9 @@ impl Lowering<'_> {
             return Ok(if encoding == Encoding::F32 { rows } else { onnx.cast(&rows, Element::Float32) });
         };
         let scales = onnx.op("Gather", &[scales, &indices]);
-        if has_blocks(encoding) {
+        if let Some(block) = block_of(encoding) {
             let scales = onnx.cast(&scales, Element::Float32);
-            return Ok(onnx.op_with("DequantizeLinear", &[&rows, &scales], in_blocks_along(indices_rank)));
+            return Ok(onnx.op_with("DequantizeLinear", &[&rows, &scales], in_blocks(block, indices_rank)));
         }
         let (rows, scales) = (onnx.cast(&rows, Element::Float32), onnx.unsqueeze(&scales, &[indices_rank as i64]));
         Ok(onnx.op("Mul", &[&rows, &scales]))
@@ -80,10 +84,11 @@ impl Lowering<'_> {
             }
             Product::Blocks => {
                 let Weight { values, scales, zero_points, .. } = self.inputs_first(weight, plan);
-                let scales =
-                    self.onnx.cast(&scales.ok_or_else(|| unwritable("blocks have no scales"))?, Element::Float32);
+                let (scales, block) =
+                    scales.zip(block_of(plan.encoding)).ok_or_else(|| unwritable("a matrix has no blocks"))?;
+                let scales = self.onnx.cast(&scales, Element::Float32);
                 let inputs: Vec<_> = [&values, &scales].into_iter().chain(&zero_points).collect();
-                let matrix = self.onnx.op_with("DequantizeLinear", &inputs, in_blocks_along(0));
+                let matrix = self.onnx.op_with("DequantizeLinear", &inputs, in_blocks(block, 0));
                 self.onnx.op("MatMul", &[&x, &matrix])
             }
         };
@@ -97,7 +102,7 @@ impl Lowering<'_> {
     fn inputs_first(&mut self, mut weight: Weight, plan: LinearPlan) -> Weight {
         if plan.orientation == Orientation::TransposedInGraph {
             let of_blocks =
-                weight.scales.iter_mut().chain(&mut weight.zero_points).filter(|_| has_blocks(plan.encoding));
+                weight.scales.iter_mut().chain(&mut weight.zero_points).filter(|_| block_of(plan.encoding).is_some());
             for matrix in [&mut weight.values].into_iter().chain(of_blocks) {
                 *matrix = self.onnx.transpose(matrix, &[1, 0]);
             }
@@ -114,8 +119,8 @@ impl Lowering<'_> {
         let mut matrix = onnx.cast(&weight.values, Element::Float32);
         for (operator, operand) in [("Sub", weight.zero_points), ("Mul", weight.scales)] {
             let Some(mut operand) = operand else { continue };
-            if has_blocks(encoding) {
-                let blocks = onnx.ints(&(0..inputs).map(|input| (input / BLOCK) as i64).collect::<Vec<_>>());
+            if let Some(block) = block_of(encoding) {
+                let blocks = onnx.ints(&(0..inputs).map(|input| (input / block) as i64).collect::<Vec<_>>());
                 let floats = onnx.cast(&operand, Element::Float32);
                 operand = onnx.op("Gather", &[&floats, &blocks]);
             }

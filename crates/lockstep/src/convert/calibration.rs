@@ -4,7 +4,7 @@ use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::{
-    Arrays, Calibration, Chain, Interface, LayerStatistics, Loss, Stage, Task, TokenBatch, TokenRow,
+    Arrays, Calibration, Chain, Facts, Interface, LayerStatistics, Loss, Stage, Task, TokenBatch, TokenRow,
 };
 use lockstep_reference::Libtorch;
 use lockstep_text::{SampleFile, Text, Tokenizer};
@@ -22,8 +22,10 @@ const TOKENS: usize = 1536;
 const MAX_TOKENS_OF_A_TEXT: usize = 192;
 /// However short they are, since each is a call of its own.
 const MAX_SAMPLES: usize = 128;
-/// The length of a row of random tokens, which shows ranges that prose does not reach.
-const RANDOM_TOKENS: usize = 48;
+/// The rows and lengths of batches of random tokens. They reach ranges that prose does not, and have no other say.
+const RANDOM_BATCHES: [[usize; 2]; 3] = [[32, 1], [16, 2], [2, 32]];
+/// Without a tokenizer, so many random tokens stand in for each text.
+const TOKENS_FOR_A_TEXT: usize = 48;
 
 /// libtorch, which is starting, and the texts for it.
 pub struct Calibrator {
@@ -61,19 +63,22 @@ impl Calibrator {
         let (mut first_calls, mut decoder_calls) = (Vec::new(), Vec::new());
         for row in rows {
             let mut chain = Chain::new(interface);
-            first_calls.push(chain.next_call(inputs(row.clone(), interface)?)?.inputs);
+            first_calls.push(chain.next_call(inputs(vec![row.clone()], interface)?)?.inputs);
             if interface.has_encoder() {
                 // The decoder is fed the same text, a token behind.
-                chain.step(&mut self.reference, inputs(row.clone(), interface)?)?;
+                chain.step(&mut self.reference, inputs(vec![row.clone()], interface)?)?;
                 let mut behind = TokenRow::new(&[interface.facts.decoder_start_token.unwrap_or(0)], &[]);
                 row.input_ids[..row.len() - 1].iter().for_each(|&id| behind.push(id));
-                decoder_calls.push(chain.next_call(inputs(behind, interface)?)?.inputs);
+                decoder_calls.push(chain.next_call(inputs(vec![behind], interface)?)?.inputs);
             }
         }
 
         let mut calibration = self.measure(interface, interface.first_stage(), &first_calls)?;
         if interface.has_encoder() {
             calibration.extend(self.measure(interface, Stage::FirstStep, &decoder_calls)?);
+        }
+        if !interface.task.generates() {
+            self.widen_ranges(interface, &mut calibration)?;
         }
         if let Some((name, _)) = calibration.iter().find(|(_, statistics)| !is_finite(statistics)) {
             return Err(Error::input(format!(
@@ -84,35 +89,44 @@ impl Calibrator {
         Ok(calibration)
     }
 
+    fn widen_ranges(&mut self, interface: &Interface, calibration: &mut Calibration) -> Result<()> {
+        let (facts, mut any_token) = (&interface.facts, random_tokens(&interface.facts));
+        let mut calls = Vec::new();
+        for [rows, tokens] in RANDOM_BATCHES {
+            let rows = (0..rows).map(|_| fitted(&(0..tokens).map(|_| any_token()).collect::<Vec<_>>(), &[], facts));
+            calls.push(inputs(rows.collect(), interface)?);
+        }
+        for (name, random) in self.measure(interface, Stage::Whole, &calls)? {
+            let ranges = calibration.get_mut(&name).into_iter().flat_map(|statistics| &mut statistics.input_range);
+            for (range, other) in ranges.zip(random.input_range) {
+                *range = range.max(other);
+            }
+        }
+        Ok(())
+    }
+
     fn measure(&mut self, interface: &Interface, stage: Stage, calls: &[Arrays]) -> Result<Calibration> {
         let outputs = interface.ports(stage)?.outputs.iter();
         let losses = outputs.filter_map(|port| Some((port.name.clone(), Loss::of(port, interface.task)?)));
         self.reference.calibrate(stage, losses.collect(), calls)
     }
 
-    /// Without a tokenizer, all tokens are random.
     fn rows(&self, interface: &Interface, tokenizer: Option<&Tokenizer>) -> Result<Vec<TokenRow>> {
-        let facts = &interface.facts;
-        let longest = facts.positions.unwrap_or(usize::MAX).min(MAX_TOKENS_OF_A_TEXT);
-        let mut random = ChaCha8Rng::seed_from_u64(0);
-        let mut any_token = || random.random_range(0..facts.vocabulary.max(1) as u32);
+        let (facts, mut any_token) = (&interface.facts, random_tokens(&interface.facts));
         let (mut rows, mut tokens) = (Vec::new(), 0);
-        // No text stands for the row of random tokens.
-        for text in [None].into_iter().chain(self.texts.iter().map(Some)) {
-            let (mut ids, mut segments) = match (tokenizer, text) {
-                (Some(tokenizer), Some(text)) => {
-                    let encoded = tokenizer.encode(text, Some(MAX_TOKENS_OF_A_TEXT))?;
-                    (encoded.ids, encoded.type_ids)
+        for text in &self.texts {
+            let (mut ids, mut segments) = match tokenizer {
+                Some(tokenizer) => {
+                    tokenizer.encode(text, Some(MAX_TOKENS_OF_A_TEXT)).map(|row| (row.ids, row.type_ids))?
                 }
-                _ => ((0..RANDOM_TOKENS).map(|_| any_token()).collect(), Vec::new()),
+                None => ((0..TOKENS_FOR_A_TEXT).map(|_| any_token()).collect(), Vec::new()),
             };
             // A tokenizer may have more tokens or segments than the model.
             ids.iter_mut().filter(|id| **id as usize >= facts.vocabulary).for_each(|id| *id = any_token());
             if segments.iter().any(|&segment| segment as usize >= facts.segments) {
                 segments.clear();
             }
-            let mut row = TokenRow::new(&ids, &segments);
-            row.truncate(longest, facts.required_token);
+            let row = fitted(&ids, &segments, facts);
             tokens += row.len();
             rows.extend((!row.is_empty()).then_some(row));
             if tokens >= TOKENS {
@@ -123,8 +137,20 @@ impl Calibrator {
     }
 }
 
-fn inputs(row: TokenRow, interface: &Interface) -> Result<Arrays> {
-    let batch = TokenBatch::new(vec![row])?;
+fn random_tokens(facts: &Facts) -> impl FnMut() -> u32 {
+    let (mut random, vocabulary) = (ChaCha8Rng::seed_from_u64(0), facts.vocabulary.max(1) as u32);
+    move || random.random_range(0..vocabulary)
+}
+
+/// No longer than the model takes, and with the token that it requires.
+fn fitted(ids: &[u32], segments: &[u32], facts: &Facts) -> TokenRow {
+    let mut row = TokenRow::new(ids, segments);
+    row.truncate(facts.positions.unwrap_or(usize::MAX), facts.required_token);
+    row
+}
+
+fn inputs(rows: Vec<TokenRow>, interface: &Interface) -> Result<Arrays> {
+    let batch = TokenBatch::new(rows)?;
     Ok(if interface.task == Task::MultipleChoice { batch.with_choices(1)? } else { batch }.inputs())
 }
 

@@ -74,7 +74,7 @@ impl Libtorch {
         self.substitutes = Some(weights);
     }
 
-    /// Measures the linear layers of a stage on `texts`, each a batch of one unpadded row.
+    /// Measures the linear layers of a stage on `texts`, each an unpadded batch.
     pub fn calibrate(&mut self, stage: Stage, losses: Vec<(String, Loss)>, texts: &[Arrays]) -> Result<Calibration> {
         let batches = self.prepare(stage, texts)?;
         Ok(self.process()?.exchange(&Call::Calibrate { stage, losses }, &batches)?.0.calibration)

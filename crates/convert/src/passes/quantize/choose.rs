@@ -8,18 +8,20 @@ use std::collections::BTreeMap;
 use lockstep_checkpoint::Weights;
 use lockstep_error::Result;
 use lockstep_graph::{Graph, Layout};
-use lockstep_interface::{Calibration, LayerStatistics, Precision};
+use lockstep_interface::{Calibration, LayerStatistics, Precision, Task};
 use rayon::prelude::*;
 
 use super::{Activations, Matrix, Planner, Product, Target};
 use crate::lower::Quantizer;
 use crate::matrix::{OutputRows, extremes, magnitude};
-use crate::payload::{BLOCK, Bits};
+use crate::payload::Bits;
 
 /// In int4, the share of the layers' weights that get 8 bits.
-const SHARE_WITH_EIGHT_BITS: f64 = 0.3;
-/// In int8, the squared relative error that integer products may add. Each layer may add its share of the work.
+const SHARE_WITH_EIGHT_BITS: f64 = 0.25;
+/// In int8, the squared relative error that all integer products together may add.
 const LOSS_OF_INTEGER_PRODUCTS: f64 = 0.01;
+/// The same for a choice among a whole vocabulary, which has far more near ties.
+const LOSS_OF_INTEGER_PRODUCTS_IN_FILL_MASK: f64 = 0.002;
 /// Each input is divided by its range to one of these powers, and its weights multiplied by that. So a few large
 /// channels do not flatten the others.
 const SMOOTHING_POWERS: [f32; 3] = [0.0, 0.5, 0.75];
@@ -114,26 +116,29 @@ fn choose_bits(layers: &[Layer<'_>], weights: &Weights) -> Result<Vec<Choice>> {
     Ok(choices)
 }
 
-/// Gives each layer the fastest product whose loss is within its allowance.
+/// Starts with each layer's fastest product. While they lose too much, it takes the slower one that saves most for its time.
 fn choose_products(planner: &Planner<'_>, layers: &[Layer<'_>], weights: &Weights) -> Result<Vec<Choice>> {
-    let all_work: f64 = layers.iter().map(Layer::work).sum();
-    let choose = |layer: &Layer<'_>| {
-        let smoothings = layer.smoothings(weights)?;
-        let in_fp32 = least_loss(smoothings.iter().map(Smoothing::in_fp32));
-        let allowance = in_fp32.loss + LOSS_OF_INTEGER_PRODUCTS * layer.work() / all_work;
-
-        // Only a norm's output has a range that holds for other texts.
-        let is_normalised = planner.inputs_of(&layer.matrix).into_iter().all(|input| planner.is_normalised(input));
-        let calibrated = (is_normalised && !layer.matrix.is_table)
-            .then(|| least_loss(smoothings.iter().map(|smoothing| layer.calibrated(smoothing))));
-        let bits: &[Bits] = if layer.matrix.is_table { &[Bits::Eight] } else { &[Bits::Seven, Bits::Eight] };
-        let activations = planner.per_token(&layer.matrix);
-        let per_token = least_loss(bits.iter().map(|&bits| layer.per_token(&smoothings[0], bits, activations)));
-
-        let fastest = calibrated.into_iter().chain([per_token]).find(|candidate| candidate.loss <= allowance);
-        Ok(fastest.unwrap_or(in_fp32).choice)
+    let candidates = layers.par_iter().map(|layer| layer.candidates(planner, weights)).collect::<Result<Vec<_>>>()?;
+    let in_fp32: f64 = candidates.iter().filter_map(|own| own.last()).map(|candidate| candidate.loss).sum();
+    let allowance = match planner.target.task {
+        Task::FillMask => LOSS_OF_INTEGER_PRODUCTS_IN_FILL_MASK,
+        _ => LOSS_OF_INTEGER_PRODUCTS,
     };
-    layers.par_iter().map(choose).collect()
+    let mut chosen: Vec<&Candidate> = candidates.iter().filter_map(|own| own.first()).collect();
+    while chosen.iter().map(|candidate| candidate.loss).sum::<f64>() > in_fp32 + allowance {
+        let (mut best, mut best_gain) = (None, 0.0);
+        for (place, (layer, own)) in layers.iter().zip(&candidates).enumerate() {
+            for slower in own.iter().filter(|other| other.time() > chosen[place].time()) {
+                let gain = (chosen[place].loss - slower.loss) / ((slower.time() - chosen[place].time()) * layer.work());
+                if gain > best_gain {
+                    (best, best_gain) = (Some((place, slower)), gain);
+                }
+            }
+        }
+        let Some((place, slower)) = best else { break };
+        chosen[place] = slower;
+    }
+    Ok(chosen.into_iter().map(|candidate| candidate.choice.clone()).collect())
 }
 
 struct Candidate {
@@ -141,10 +146,19 @@ struct Candidate {
     loss: f64,
 }
 
-/// With none to choose from, it is the product that needs no measurement.
-fn least_loss(candidates: impl Iterator<Item = Candidate>) -> Candidate {
-    let choice = Choice { bits: Bits::Eight, product: Product::Fp32, input_scales: None };
-    candidates.min_by(|a, b| a.loss.total_cmp(&b.loss)).unwrap_or(Candidate { choice, loss: f64::INFINITY })
+impl Candidate {
+    /// How long it takes on whole texts, as measured against the fastest.
+    fn time(&self) -> f64 {
+        match self.choice.product {
+            Product::Integer(Activations::Calibrated) => 1.0,
+            Product::Integer(_) => 1.2,
+            _ => 3.5,
+        }
+    }
+}
+
+fn least_loss(candidates: impl Iterator<Item = Candidate>) -> Option<Candidate> {
+    candidates.min_by(|a, b| a.loss.total_cmp(&b.loss))
 }
 
 struct Smoothing {
@@ -197,11 +211,11 @@ impl Layer<'_> {
 
     fn loss_in_four_bits(&self, weights: &Weights) -> Result<f64> {
         let by_block = |statistics: &&LayerStatistics| -> Vec<f64> {
-            statistics.input_importance.chunks(BLOCK).map(|block| sum(block.iter().copied())).collect()
+            statistics.input_importance.chunks(Bits::Four.block()).map(|block| sum(block.iter().copied())).collect()
         };
         let (importance, mut loss): (Vec<_>, _) = (self.statistics.iter().map(by_block).collect(), 0.0);
         self.for_each_output(weights, |source, share, weights| {
-            for (block, importance) in weights.chunks(BLOCK).zip(&importance[source]) {
+            for (block, importance) in weights.chunks(Bits::Four.block()).zip(&importance[source]) {
                 let (lowest, highest) = extremes(block);
                 loss += share * importance * noise((highest - lowest) / Bits::Four.limit());
             }
@@ -237,6 +251,19 @@ impl Layer<'_> {
             }
         })?;
         Ok(smoothings)
+    }
+
+    /// The best of each kind of product, from the fastest to fp32.
+    fn candidates(&self, planner: &Planner<'_>, weights: &Weights) -> Result<Vec<Candidate>> {
+        let (smoothings, is_table) = (self.smoothings(weights)?, self.matrix.is_table);
+        // Only a norm's output has a range that holds for other texts.
+        let is_normalised = planner.inputs_of(&self.matrix).into_iter().all(|input| planner.is_normalised(input));
+        let calibrated =
+            smoothings.iter().filter(|_| is_normalised && !is_table).map(|smoothing| self.calibrated(smoothing));
+        let bits: &[Bits] = if is_table { &[Bits::Eight] } else { &[Bits::Seven, Bits::Eight] };
+        let per_token = bits.iter().map(|&bits| self.per_token(&smoothings[0], bits, planner.per_token(&self.matrix)));
+        let in_fp32 = smoothings.iter().map(Smoothing::in_fp32);
+        Ok([least_loss(calibrated), least_loss(per_token), least_loss(in_fp32)].into_iter().flatten().collect())
     }
 
     fn calibrated(&self, smoothing: &Smoothing) -> Candidate {

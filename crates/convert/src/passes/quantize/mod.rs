@@ -4,7 +4,8 @@
 //!
 //! | Weight | fp16 | int8 | In blocks: int4, and int8 for generation from opset 21 |
 //! |---|---|---|---|
-//! | An embedding table, and a head that is tied to it | fp16 | 8 bits | 8 bits |
+//! | The tokens' table, and a head that is tied to it | fp16 | 8 bits | 8 bits |
+//! | The positions' table | fp16 | fp16 | fp16 |
 //! | A layer over tokens | fp16, as is its product | 7 or 8 bits; the product that [`Choices`] has for it | 4 or 8 bits, as chosen |
 //! | One that adds to a residual stream that no norm resets | fp16; an fp32 product | The same; in generation, all layers multiply twice | The same |
 //! | A layer over one vector a row | fp16; an fp32 product | 8 bits; an fp32 product | As in int8 |
@@ -13,7 +14,7 @@
 mod choose;
 
 use lockstep_graph::{Binary, Graph, Id, Layout, Op, Unary};
-use lockstep_interface::Precision;
+use lockstep_interface::{Precision, Task};
 
 use crate::payload::{Bits, Encoding, Integers, Slice};
 pub use choose::Choices;
@@ -29,21 +30,23 @@ pub struct Target {
     pub precision: Precision,
     /// Blocks are faster a token at a time, and integer products on whole texts.
     pub has_blocks: bool,
-    pub generates: bool,
+    pub task: Task,
+    /// Rows of the token embedding table.
+    pub vocabulary: usize,
     /// Whether the graph is a branch of an `If`, whose weights are outside it.
     pub is_branch: bool,
 }
 
 impl Target {
-    pub fn new(precision: Precision, opset: i64, generates: bool) -> Self {
+    pub fn new(precision: Precision, opset: i64, task: Task, vocabulary: usize) -> Self {
         let has_blocks =
-            precision == Precision::Int4 || (precision == Precision::Int8 && generates && opset >= BLOCKS_OPSET);
-        Self { precision, has_blocks, generates, is_branch: false }
+            precision == Precision::Int4 || (precision == Precision::Int8 && task.generates() && opset >= BLOCKS_OPSET);
+        Self { precision, has_blocks, task, vocabulary, is_branch: false }
     }
 
     /// Whether measurements have a say in the plan.
     pub fn is_calibrated(self) -> bool {
-        self.precision == Precision::Int4 || (self.precision == Precision::Int8 && !self.generates)
+        self.precision == Precision::Int4 || (self.precision == Precision::Int8 && !self.task.generates())
     }
 }
 
@@ -218,7 +221,8 @@ impl<'a> Planner<'a> {
         if precision == Precision::Fp32 || (matrix.is_table && matrix.outputs <= MAX_SHORT_TABLE_ROWS) {
             return Encoding::F32;
         }
-        if precision == Precision::Fp16 {
+        // The error of a position's row would be in every text, and such a table is small.
+        if precision == Precision::Fp16 || (matrix.is_table && matrix.outputs != self.target.vocabulary) {
             return Encoding::F16;
         }
         let works_on_tokens = matrix.layers.iter().any(|&layer| self.works_on_tokens(layer));
@@ -338,7 +342,7 @@ mod tests {
         g.output("logits", stream.linear(Layout::OutputsFirst, table, None));
 
         let (mut layers, mut tables) = (Vec::new(), Vec::new());
-        let (target, nothing) = (Target::new(precision, opset, true), Calibration::new());
+        let (target, nothing) = (Target::new(precision, opset, Task::TextGeneration, 100), Calibration::new());
         for role in WeightPlan::new(&g.finish().unwrap(), target, &Choices::none(&nothing)).0 {
             match role {
                 Role::Linear(plan) => layers.push(plan),
