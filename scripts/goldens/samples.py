@@ -86,6 +86,39 @@ def generation(testdata: Path, family: str, kind: Any) -> Record:
     return {"samples": rows, "epsilon": OTHER_EPSILON, "perplexity": perplexity, "kl_divergence": np.mean(divergences)}
 
 
+def generated(testdata: Path, family: str, kind: Any) -> list[Record]:
+    """The model's likeliest token is made to end a text in some runs, since a random model seldom ends one."""
+    model, tokenizer = load(testdata, f"models/{family}", kind)
+    prompt = "The night ferry left"
+    feed = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    start = 1 if model.config.is_encoder_decoder else feed.input_ids.shape[1]
+
+    def tokens(settings: Record) -> list[int]:
+        return list(model.generate(**feed, do_sample=False, **settings)[0, start:].tolist())
+
+    varied = tokens({"max_new_tokens": 8, "no_repeat_ngram_size": 1})
+    ends, beams = {"eos_token_id": varied[2:5]}, {"num_beams": 3, "no_repeat_ngram_size": 2}
+    runs: list[Record] = [
+        {"repetition_penalty": 1.7},
+        {"encoder_repetition_penalty": 2.5, "encoder_no_repeat_ngram_size": 2},
+        {"no_repeat_ngram_size": 2, "bad_words_ids": [[varied[0]] * 2, [varied[1]]]},
+        {"suppress_tokens": varied[1:2], "begin_suppress_tokens": varied[:1], "sequence_bias": [[varied[3:4], 0.7]]},
+        {**ends, "no_repeat_ngram_size": 1, "min_new_tokens": 6},
+        {**ends, "no_repeat_ngram_size": 1, "min_length": start + 4},
+        {**beams, "repetition_penalty": 1.3, "renormalize_logits": True},
+        {**beams, **ends},
+        {**beams, **ends, "length_penalty": 2.0, "early_stopping": True},
+        {**beams, **ends, "length_penalty": 2.0, "early_stopping": "never"},
+        {**beams, **ends, "length_penalty": -0.5, "min_new_tokens": 3},
+    ]
+    found = []
+    for settings in [{"max_length": start + 7}, *({"max_new_tokens": 12, **run} for run in runs)]:
+        new, stops = tokens(settings), settings.get("eos_token_id", [])
+        text = tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=True)
+        found.append({"prompt": prompt, "settings": settings, "text": text})
+    return found
+
+
 def predictions(testdata: Path) -> list[Record]:
     texts = [*CORPUS[:3], "Où est  la GARE, my friend? 你好"]
     masked = ["The {0} left late.", "{0} enjoyed the {0}!"]
@@ -126,6 +159,11 @@ def write(testdata: Path) -> None:
         "reranker": reranker(testdata),
         "gpt2": generation(testdata, "gpt2", hf.AutoModelForCausalLM),
         "t5": generation(testdata, "t5", hf.AutoModelForSeq2SeqLM),
+        "generated": {
+            "gpt2": generated(testdata, "gpt2", hf.AutoModelForCausalLM),
+            "t5": generated(testdata, "t5", hf.AutoModelForSeq2SeqLM),
+            "bart": generated(testdata, "bart", hf.AutoModelForSeq2SeqLM),
+        },
         "predictions": predictions(testdata),
     }
     (testdata / "samples").mkdir(exist_ok=True)

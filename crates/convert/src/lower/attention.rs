@@ -25,6 +25,8 @@ pub struct AttentionOp<'a> {
     keys: Dim,
     head_size: Dim,
     value_size: Dim,
+    /// Whether the result matters only for queries that are keys too, and so see one.
+    pub only_unmasked_queries_matter: bool,
 }
 
 impl<'a> AttentionOp<'a> {
@@ -44,6 +46,7 @@ impl<'a> AttentionOp<'a> {
             keys: value_shape[2],
             head_size: query_shape[3],
             value_size: value_shape[3],
+            only_unmasked_queries_matter: false,
         }
     }
 
@@ -179,7 +182,7 @@ impl Lowering<'_> {
 
     /// 1 or 0 for each query. Nothing if each is sure to.
     pub(super) fn sees_a_key(&mut self, op: &AttentionOp<'_>) -> Result<Option<Name>> {
-        let may_see_no_key = op.settings.masked && !op.settings.sees_self;
+        let may_see_no_key = op.settings.masked && !op.settings.sees_self && !op.only_unmasked_queries_matter;
         if may_see_no_key && let Some(is_visible) = self.boolean_mask(op)? {
             let is_visible = self.onnx.cast(&is_visible, Element::Float32);
             return Ok(Some(self.onnx.reduce(Reduce::Max, &is_visible, -1)));

@@ -12,15 +12,10 @@ use super::{AxisOfValue, Lowering, Name};
 /// A turn of the loop costs about as much as this many pairs of a query and a key.
 const PAIRS_FOR_A_TURN: f64 = 6000.0;
 
-/// Where each row's kept columns start and end. All layers share it.
+/// `[rows, 1]` each: a row's first kept column, and the one after its last. A row that keeps none gets its first.
 struct Spans {
-    /// `[rows, 2]`: the row's number and its first column.
-    starts: Name,
-    /// `[rows, 2]`: the next row's number and the column after its last.
-    ends: Name,
-    /// `[rows, 8]`: what `Pad` takes to give the row's result all columns again.
-    pads: Name,
-    is_loop_faster: Name,
+    first: Name,
+    end: Name,
 }
 
 impl Lowering<'_> {
@@ -31,9 +26,12 @@ impl Lowering<'_> {
         operands: &[Name],
         shapes: &[&[Dim]],
     ) -> Result<Name> {
-        let spans = self.spans(&operands[0], shapes[0])?;
+        let (kept, columns) = (&operands[0], shapes[0][1]);
+        let spans = self.spans(kept, columns)?;
+        let is_loop_faster = self.is_loop_faster(&spans, columns)?;
         let (operands, shapes) = (&operands[1..], &shapes[1..]);
-        let whole = AttentionOp::new(settings, operands, shapes);
+        let mut whole = AttentionOp::new(settings, operands, shapes);
+        whole.only_unmasked_queries_matter = settings.mask(operands) == Some(kept);
         self.emit_masks(&whole)?;
 
         let branch = self.onnx.start_subgraph();
@@ -45,36 +43,43 @@ impl Lowering<'_> {
         let by_rows = self.onnx.end_subgraph(branch, Vec::new(), vec![declare(&output, Element::Float32, false)]);
 
         let branches = [Attribute::graph("then_branch", by_rows), Attribute::graph("else_branch", on_grid)];
-        Ok(self.onnx.op_with("If", &[&spans.is_loop_faster], branches))
+        Ok(self.onnx.op_with("If", &[&is_loop_faster], branches))
     }
 
-    fn spans(&mut self, kept: &Name, shape: &[Dim]) -> Result<Spans> {
-        let (rows, columns, column_count) = (self.range(shape[0])?, self.range(shape[1])?, self.scalar(shape[1])?);
+    fn spans(&mut self, kept: &Name, columns: Dim) -> Result<Spans> {
+        let columns = self.range(columns)?;
         let onnx = &mut self.onnx;
-        let (zero, one, on_columns) = (onnx.int(0), onnx.int(1), || [Attribute::int("axis", 1)]);
         let (kept, columns) = (onnx.cast(kept, Element::Float32), onnx.cast(&columns, Element::Float32));
-        // A row that keeps nothing gets its first column.
-        let first = onnx.op_with("ArgMax", &[&kept], on_columns());
+        let first = onnx.op_with("ArgMax", &[&kept], [Attribute::int("axis", 1)]);
         let kept_columns = onnx.op("Mul", &[&kept, &columns]);
         let last = onnx.reduce(Reduce::Max, &kept_columns, 1);
-        let last = onnx.cast(&last, Element::Int64);
-        let (end, row) = (onnx.op("Add", &[&last, &one]), onnx.unsqueeze(&rows, &[1]));
-        let (next_row, after, none) =
-            (onnx.op("Add", &[&row, &one]), onnx.op("Sub", &[&column_count, &end]), onnx.op("Mul", &[&row, &zero]));
+        let (last, one) = (onnx.cast(&last, Element::Int64), onnx.int(1));
+        Ok(Spans { first, end: onnx.op("Add", &[&last, &one]) })
+    }
 
-        let lengths = onnx.op("Sub", &[&end, &first]);
-        let (lengths, width) = (onnx.cast(&lengths, Element::Float32), onnx.cast(&column_count, Element::Float32));
+    fn is_loop_faster(&mut self, spans: &Spans, columns: Dim) -> Result<Name> {
+        let width = self.scalar(columns)?;
+        let onnx = &mut self.onnx;
+        let lengths = onnx.op("Sub", &[&spans.end, &spans.first]);
+        let (lengths, width) = (onnx.cast(&lengths, Element::Float32), onnx.cast(&width, Element::Float32));
         let (own_pairs, all_pairs) = (onnx.op("Mul", &[&lengths, &lengths]), onnx.op("Mul", &[&width, &width]));
         let mean_pairs = onnx.reduce(Reduce::Mean, &own_pairs, 0);
         let saved_pairs = onnx.op("Sub", &[&all_pairs, &mean_pairs]);
         let saves_enough = onnx.op_with_number("Greater", &saved_pairs, PAIRS_FOR_A_TURN);
         let is_wide = onnx.op_with_number("Greater", &width, (MIN_COLUMNS_FOR_ROWS - 1) as f64);
-        Ok(Spans {
-            starts: onnx.op_with("Concat", &[&row, &first], on_columns()),
-            ends: onnx.op_with("Concat", &[&next_row, &end], on_columns()),
-            pads: onnx.op_with("Concat", &[&none, &none, &first, &none, &none, &none, &after, &none], on_columns()),
-            is_loop_faster: onnx.op("And", &[&saves_enough, &is_wide]),
-        })
+        Ok(onnx.op("And", &[&saves_enough, &is_wide]))
+    }
+
+    /// For each row: where `Slice` starts and ends along the rows and the columns, and what `Pad` then takes.
+    fn bounds(&mut self, spans: &Spans, rows: Dim, columns: Dim) -> Result<[Name; 3]> {
+        let (Spans { first, end }, rows, columns) = (spans, self.range(rows)?, self.scalar(columns)?);
+        let onnx = &mut self.onnx;
+        let (row, zero, one) = (onnx.unsqueeze(&rows, &[1]), onnx.int(0), onnx.int(1));
+        let (next_row, none) = (onnx.op("Add", &[&row, &one]), onnx.op("Mul", &[&row, &zero]));
+        let after = onnx.op("Sub", &[&columns, end]);
+        let tables: [&[&Name]; 3] =
+            [&[&row, first], &[&next_row, end], &[&none, &none, first, &none, &none, &none, &after, &none]];
+        Ok(tables.map(|columns| onnx.op_with("Concat", columns, [Attribute::int("axis", 1)])))
     }
 
     fn loop_over_rows(
@@ -84,12 +89,11 @@ impl Lowering<'_> {
         shapes: &[&[Dim]],
         spans: &Spans,
     ) -> Result<Name> {
-        let rows = self.scalar(shapes[0][0])?;
+        let (rows, bounds) = (self.scalar(shapes[0][0])?, self.bounds(spans, shapes[0][0], shapes[0][2])?);
         let body = self.onnx.start_subgraph();
         let (row, goes_on) = (self.onnx.new_name("row"), self.onnx.new_name("goes_on"));
         let onnx = &mut self.onnx;
-        let [start, end, pads] =
-            [&spans.starts, &spans.ends, &spans.pads].map(|table| onnx.op("Gather", &[table, &row]));
+        let [start, end, pads] = bounds.map(|table| onnx.op("Gather", &[&table, &row]));
 
         let (mut own, mut own_shapes) = (Vec::new(), Vec::new());
         for (place, (operand, shape)) in operands.iter().zip(shapes).enumerate() {

@@ -1,4 +1,5 @@
-//! Merges the products for queries, keys and values into one, which spares small batches most of their fixed costs.
+//! Merges products with the same input into one, which spares small batches most of their fixed costs: those for queries,
+//! keys and values, and on request a gated feed-forward's two.
 
 use std::collections::HashMap;
 
@@ -12,9 +13,10 @@ use super::rewrite::{Copies, Rewritten, copy_graph};
 struct Projection {
     input: Id,
     has_bias: bool,
+    makes_heads: bool,
 }
 
-pub fn merge_projections(graph: &Graph) -> Result<Graph, String> {
+pub fn merge_projections(graph: &Graph, merges_gates: bool) -> Result<Graph, String> {
     let users = graph.users();
     let mut groups = HashMap::<Projection, Vec<Id>>::new();
     for id in 0..graph.nodes.len() {
@@ -23,7 +25,7 @@ pub fn merge_projections(graph: &Graph) -> Result<Graph, String> {
         }
     }
     // A larger group is every layer's cross-attention, which all read the encoder's output.
-    groups.retain(|_, group| (2..=3).contains(&group.len()));
+    groups.retain(|projection, group| (2..=3).contains(&group.len()) && (projection.makes_heads || merges_gates));
 
     let builder = Builder::default();
     let copies = copy_graph(graph, &builder, |copies, id| {
@@ -35,13 +37,18 @@ pub fn merge_projections(graph: &Graph) -> Result<Graph, String> {
     copies.finish()
 }
 
-/// Nothing unless the node is a linear layer with weights of its own, whose output is only split into heads.
+/// Nothing unless the node is a linear layer over tokens, with weights of its own and one reader.
 fn projection(graph: &Graph, users: &[Vec<Id>], id: Id) -> Option<Projection> {
     let node = &graph.nodes[id];
     let (Op::Linear(Layout::OutputsFirst), [input, weights @ ..]) = (&node.op, &node.operands[..]) else { return None };
     let owns_weights = weights.iter().all(|&weight| is_unshared_weight(graph, users, weight));
-    let makes_heads = matches!(users[id][..], [user] if matches!(graph.nodes[user].op, Op::SplitHeads(_)));
-    (owns_weights && makes_heads).then_some(Projection { input: *input, has_bias: weights.len() == 2 })
+    let &[user] = &users[id][..] else { return None };
+    let makes_heads = matches!(graph.nodes[user].op, Op::SplitHeads(_));
+    (owns_weights && node.ty.shape.len() == 3).then_some(Projection {
+        input: *input,
+        has_bias: weights.len() == 2,
+        makes_heads,
+    })
 }
 
 /// The builder records the merged product once, although each member of the group asks for it.

@@ -23,7 +23,8 @@ pub fn optimize(graph: &Graph, ports: Option<&Ports>, precision: Precision) -> R
 
 fn rewrite_in_order(graph: &Graph, ports: Option<&Ports>, precision: Precision) -> Result<Graph, String> {
     let mut graph = pick::compute_only_picked(graph)?;
-    graph = merge::merge_projections(&graph)?;
+    // Splitting so wide a result costs a whole text more than merging saves, but not a decoder's step.
+    graph = merge::merge_projections(&graph, ports.is_none())?;
     if precision == Precision::Fp32 {
         graph = halve::halve_feed_forwards(&graph)?;
     }

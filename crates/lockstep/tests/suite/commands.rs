@@ -54,10 +54,10 @@ fn forced_and_stop_tokens_are_honoured_and_other_settings_named() {
     sandbox.run(0, "convert @models/bart out --no-verify");
     let id = sandbox.json("out/vocab.json")["Q"].clone();
     sandbox.edit_json("out/generation_config.json", |settings| {
-        (settings["forced_bos_token_id"], settings["num_beams"]) = (id.clone(), 4.into())
+        (settings["forced_bos_token_id"], settings["num_beam_groups"]) = (id.clone(), 4.into())
     });
     let outcome = sandbox.run(0, "generate out --text a --max-new-tokens 5");
-    assert!(outcome.stdout.starts_with('Q') && outcome.stderr.contains("num_beams = 4"), "{}", outcome.stdout);
+    assert!(outcome.stdout.starts_with('Q') && outcome.stderr.contains("num_beam_groups = 4"), "{}", outcome.stdout);
     sandbox.edit_json("out/generation_config.json", |settings| settings["eos_token_id"] = Value::Array(vec![id]));
     assert_eq!(sandbox.run(0, "generate out --text a").stdout, "\n");
 }

@@ -31,8 +31,10 @@ fn of_bert(fault: &str, check: &CheckOptions) -> Report {
 }
 
 fn in_type(folder: &Path, fault: Fault, precision: Precision) -> Option<Report> {
-    let check = CheckOptions { longest: Some(160), ..check_options() };
-    verdict(folder, fault, &Options { precision, ..Options::default() }, &check, |_| {})
+    // Blocks have float products in the file, so only a statement gives them their rule.
+    let (opset, dtype) = if precision == Precision::Int4 { (21, Some(precision)) } else { (11, None) };
+    let check = CheckOptions { longest: Some(160), dtype, ..check_options() };
+    verdict(folder, fault, &Options { precision, opset, ..Options::default() }, &check, |_| {})
 }
 
 /// On plain threads. A check uses rayon itself, and would take up further jobs on its own stack while it waits.
@@ -45,39 +47,14 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], job: impl Fn(&T) -> R + Sync) -> V
     })
 }
 
-/// In some family, these change less than fp16 may lose.
-const SUBTLER_THAN_FP16: [&str; 5] = [
-    "Another epsilon",
-    "A weight that is 2% off",
-    "Another attention scale",
-    "Wrong past 128 tokens",
-    "Weights rounded to bf16",
-];
-/// The same for int8.
-const SUBTLER_THAN_INT8: [&str; 12] = [
-    "Another activation",
-    "A dropped bias",
-    "A norm without its gain",
-    "A transposed weight",
-    "Causality dropped or added",
-    "A dropped position bias",
-    "The first row's mask for all rows",
-    "Right padding assumed",
-    "Holes in the mask filled",
-    "Segments ignored",
-    "Wrong for a single token",
-    "NaN in a row of padding",
-];
+const TYPES: [Precision; 4] = [Precision::Fp32, Precision::Fp16, Precision::Int8, Precision::Int4];
+/// In some family, rounding may move a weight as far.
+const WITHIN_ROUNDING: [(&str, &[Precision]); 2] =
+    [("A weight that is 2% off", &[Precision::Fp32, Precision::Fp16]), ("Weights rounded to bf16", &[Precision::Fp32])];
 
 /// The types in which a fault must be caught in every family.
 fn caught_in(fault: &str) -> &'static [Precision] {
-    if SUBTLER_THAN_FP16.contains(&fault) {
-        &[Precision::Fp32]
-    } else if SUBTLER_THAN_INT8.contains(&fault) {
-        &[Precision::Fp32, Precision::Fp16]
-    } else {
-        &[Precision::Fp32, Precision::Fp16, Precision::Int8]
-    }
+    WITHIN_ROUNDING.iter().find(|(name, _)| *name == fault).map_or(&TYPES, |(_, types)| types)
 }
 
 #[test]
@@ -88,7 +65,7 @@ fn every_fault_is_caught_in_every_family_and_type_that_it_applies_to() {
         for &precision in caught_in(name) {
             let folders = folders_in("models");
             let verdicts = in_parallel(&folders, |folder| Some(in_type(folder, *fault, precision)?.passed));
-            families = verdicts.iter().flatten().count();
+            families = families.max(verdicts.iter().flatten().count());
             let passing = folders.iter().zip(verdicts).filter(|(_, passed)| *passed == Some(true));
             missed.extend(passing.map(|(folder, _)| format!("{name} in {precision}: {folder:?}")));
         }
@@ -192,10 +169,13 @@ fn smaller_types_pass_and_a_wrong_scale_fails() {
         true
     });
     in_parallel(&folders_in("models"), |folder| {
-        for precision in [Precision::Fp16, Precision::Int8] {
+        for &precision in &TYPES[1..] {
             // No metadata states the type, so this also tests that it follows from the graph.
             let right = in_type(folder, Fault::File(|_| true), precision).unwrap();
-            assert!(right.passed && right.precision == precision.to_string(), "{folder:?}: {right}");
+            assert!(
+                right.passed && right.graph_check.is_some() && right.precision == precision.to_string(),
+                "{folder:?}: {right}"
+            );
         }
         assert!(!in_type(folder, one_scale_for_all, Precision::Int8).unwrap().passed, "{folder:?}");
     });

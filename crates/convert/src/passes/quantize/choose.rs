@@ -25,7 +25,7 @@ const LOSS_OF_INTEGER_PRODUCTS_IN_FILL_MASK: f64 = 0.002;
 /// Each input is divided by its range to one of these powers, and its weights multiplied by that. So a few large
 /// channels do not flatten the others.
 const SMOOTHING_POWERS: [f32; 3] = [0.0, 0.5, 0.75];
-/// How far a norm's output may go beyond its range on the calibration text before it is cut off.
+/// How far an input may go beyond its range on the calibration text before it is cut off.
 const HEADROOM: f32 = 1.5;
 /// Every input counts at least this share of the mean, since other texts have other channels that matter.
 const LEAST_IMPORTANCE: f32 = 0.02;
@@ -256,10 +256,9 @@ impl Layer<'_> {
     /// The best of each kind of product, from the fastest to fp32.
     fn candidates(&self, planner: &Planner<'_>, weights: &Weights) -> Result<Vec<Candidate>> {
         let (smoothings, is_table) = (self.smoothings(weights)?, self.matrix.is_table);
-        // Only a norm's output has a range that holds for other texts.
-        let is_normalised = planner.inputs_of(&self.matrix).into_iter().all(|input| planner.is_normalised(input));
+        let has_range = planner.inputs_of(&self.matrix).into_iter().all(|input| planner.has_steady_range(input));
         let calibrated =
-            smoothings.iter().filter(|_| is_normalised && !is_table).map(|smoothing| self.calibrated(smoothing));
+            smoothings.iter().filter(|_| has_range && !is_table).map(|smoothing| self.calibrated(smoothing));
         let bits: &[Bits] = if is_table { &[Bits::Eight] } else { &[Bits::Seven, Bits::Eight] };
         let per_token = bits.iter().map(|&bits| self.per_token(&smoothings[0], bits, planner.per_token(&self.matrix)));
         let in_fp32 = smoothings.iter().map(Smoothing::in_fp32);

@@ -312,6 +312,17 @@ impl<'a> Planner<'a> {
         matches!(nodes[id].op, Op::Linear(_)) && self.users[id].iter().any(is_residual_sum)
     }
 
+    /// Whether a node's range on some texts holds for others. A norm's does, and so does attention's, which averages a
+    /// projection of one. An activation function has channels that only rare tokens reach.
+    fn has_steady_range(&self, id: Id) -> bool {
+        let node = &self.graph.nodes[id];
+        match node.op {
+            Op::Reshape(_) | Op::MergeHeads | Op::Gather { .. } => self.has_steady_range(node.operands[0]),
+            Op::Attention(_) | Op::AttentionByRows(_) => true,
+            _ => self.is_normalised(id),
+        }
+    }
+
     /// Whether a node is a norm's output, or tokens that were taken from one.
     fn is_normalised(&self, id: Id) -> bool {
         let node = &self.graph.nodes[id];
