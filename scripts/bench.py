@@ -27,6 +27,8 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 FEATURES, CLASSES = "feature-extraction", "text-classification"
 CAUSAL, SEQ2SEQ = "text-generation-with-past", "text2text-generation-with-past"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ENCODERS = [(MINILM, FEATURES), (BERT, FEATURES), (SST2, CLASSES)]
 WORDS = "we watched the boats come in while the market closed and then walked home through the old town"
 MIB = 2**20
 
@@ -129,15 +131,18 @@ class Bench:
         show("export, times as long as cp", [row["export"] / row["cp"] for row in rows])
         show("export and check, times faster than optimum", [row["optimum"] / row["checked"] for row in rows])
 
-    def inference(self) -> None:
+    def workloads(self) -> dict[str, tuple[Path, int]]:
+        """Each one's texts, and its batch size."""
         lengths = random.Random(1)
         ragged = self.texts("ragged.txt", [3 + round(lengths.triangular(0, 48, 8)) for _ in range(64)])
-        workloads = {"padded": (ragged, 32), "single": (self.texts("one.txt", [20] * 8), 1)}
-        workloads["full"] = (self.texts("full.txt", [126] * 8), 8)
+        single, full = self.texts("one.txt", [20] * 8), self.texts("full.txt", [126] * 8)
+        return {"padded": (ragged, 32), "single": (single, 1), "full": (full, 8)}
+
+    def inference(self) -> None:
         gains: dict[str, list[float]] = {}
-        for model, task in [(MINILM, FEATURES), (BERT, FEATURES), (SST2, CLASSES)]:
+        for model, task in ENCODERS:
             exports = self.exports(model, task, fused=True)
-            for name, (samples, batch) in workloads.items():
+            for name, (samples, batch) in self.workloads().items():
                 figures = self.race(exports, samples, batch)
                 plain, fused, default, optimized = (each["median_ms"] for each in figures)
                 print(model, name, *(f"{Path(f['export']).name} {f['median_ms']:.1f} ms" for f in figures), sep=" | ")
@@ -158,21 +163,32 @@ class Bench:
         show("cached step, times faster", [peer / default for peer, default, _ in rows])
         show("cached step with --optimize, times faster", [peer / optimized for peer, _, optimized in rows])
 
+    def long(self) -> None:
+        """A reranker's batch, whose texts are mostly far shorter than the longest."""
+        lengths = random.Random(2)
+        samples = self.texts("long.txt", [500, *(round(lengths.triangular(60, 350, 100)) for _ in range(31))])
+        peer, _, optimized = self.exports(RERANKER, CLASSES)
+        theirs, own = (each["median_ms"] for each in self.race([peer, optimized], samples, 32))
+        alone = 32_000 / self.race([peer], samples, 1)[0]["texts_per_second"]
+        print(f"optimum {theirs:.0f} ms | one row at a time {alone:.0f} ms | --optimize {own:.0f} ms")
+        show("--optimize on long, ragged rows, times faster", [theirs / own])
+        show("the same, times faster than optimum on each row alone", [alone / own])
+
     def int8(self) -> None:
         from onnxruntime.quantization import quantize_dynamic
 
-        peer, ours = self.fresh("optimum"), self.fresh("default")
-        measure(self.optimum(SST2, CLASSES, peer))
-        quantize_dynamic(peer / "model.onnx", peer / "model.onnx", per_channel=True, reduce_range=True)
-        measure(self.ours(SST2, CLASSES, ours, "--no-verify", "--dtype", "int8"))
-        ratios = []
-        for lengths, batch in [([20] * 16, 1), ([40] * 64, 32)]:
-            theirs, own = self.race([peer, ours], self.texts("int8.txt", lengths), batch)
-            print(
-                f"batch {batch}: ONNX Runtime's quantizer {theirs['median_ms']:.1f} ms | ours {own['median_ms']:.1f} ms"
-            )
-            ratios.append(theirs["median_ms"] / own["median_ms"])
-        show("int8, times faster", ratios)
+        gains: dict[str, list[float]] = {}
+        for model, task in ENCODERS:
+            peer, ours = self.fresh("optimum"), self.fresh("default")
+            measure(self.optimum(model, task, peer))
+            quantize_dynamic(peer / "model.onnx", peer / "model.onnx", per_channel=True, reduce_range=True)
+            measure(self.ours(model, task, ours, "--no-verify", "--dtype", "int8"))
+            for name, (samples, batch) in self.workloads().items():
+                theirs, own = (each["median_ms"] for each in self.race([peer, ours], samples, batch))
+                print(model, name, f"ONNX Runtime's quantizer {theirs:.1f} ms", f"ours {own:.1f} ms", sep=" | ")
+                gains.setdefault("on padded batches" if name == "padded" else "without padding", []).append(theirs / own)
+        for label, ratios in gains.items():
+            show(f"int8 {label}, times faster", ratios)
 
     def commands(self) -> None:
         """The other ways in, each on a small and a large input."""
@@ -207,7 +223,7 @@ def main(lockstep: str, *names: str) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(lockstep, Path(work))
-        parts: list[Callable[[], None]] = [bench.export, bench.inference, bench.decoding, bench.int8, bench.commands]
+        parts: list[Callable[[], None]] = [bench.export, bench.inference, bench.long, bench.decoding, bench.int8, bench.commands]
         by_name = {part.__name__: part for part in parts}
         if not set(names) <= set(by_name):
             sys.exit(f"the parts are {', '.join(by_name)}")

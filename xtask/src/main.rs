@@ -30,9 +30,9 @@ enum Task {
     Lint,
     /// Build, then run the matrix in lockstep.toml
     Parity(parity::Args),
-    /// Build, then time Lockstep and optimum-onnx in turns. The machine should be idle
+    /// Build, then time Lockstep and its peers in turns. The machine should be idle
     Bench {
-        /// The parts to run: export, inference, decoding, int8, commands. All unless given
+        /// The parts to run: export, inference, long, decoding, int8, commands, genai. All unless given
         parts: Vec<String>,
     },
     /// Build, then load exports in optimum, sentence-transformers, transformers.js, fastembed and tract

@@ -29,7 +29,15 @@ pub struct ConformanceArgs {
 
 pub fn bench(parts: &[String]) -> Result<()> {
     let lockstep = build::run()?;
-    process::run(script(python("peer")?, "bench.py").arg(lockstep).args(parts))
+    // onnxruntime-genai's builder needs a newer transformers than optimum allows.
+    let (genai, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| *part == "genai");
+    if parts.is_empty() || !others.is_empty() {
+        process::run(script(python("peer")?, "bench.py").arg(&lockstep).args(others))?;
+    }
+    if parts.is_empty() || !genai.is_empty() {
+        process::run(script(python("genai")?, "bench_genai.py").arg(&lockstep))?;
+    }
+    Ok(())
 }
 
 pub fn interop() -> Result<()> {
@@ -42,6 +50,7 @@ pub fn interop() -> Result<()> {
                 .env("CARGO_TARGET_DIR", &target),
         )?;
     }
+    process::run(script(python("genai")?, "interop_genai.py").arg(&lockstep))?;
     let mut interop = script(python("peer")?, "interop.py");
     process::run(
         interop.arg(lockstep).arg(target).env(Runtime::OnnxRuntime.variable(), Runtime::OnnxRuntime.find()?.path),

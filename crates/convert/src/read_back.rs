@@ -201,7 +201,8 @@ impl Rounded {
                 let error = magnitude(
                     ours.iter().zip(theirs).zip(scales).map(|((ours, theirs), scale)| (ours - theirs) / scale),
                 );
-                is_within &= error <= share * size + MAX_ERROR_NEAR_ZERO;
+                // An input scale of zero would make any error fit.
+                is_within &= size.is_finite() && error <= share * size + MAX_ERROR_NEAR_ZERO;
             }
         })?;
         Ok(is_within)

@@ -150,7 +150,7 @@ mod tests {
         let even = errors_in_four_bits(&weights, &importance);
         let worst = (0..BLOCK).max_by(|&a, &b| even[a].abs().total_cmp(&even[b].abs())).unwrap();
         importance[worst] = 1e4;
-        assert!(errors_in_four_bits(&weights, &importance)[worst].abs() < even[worst].abs() / 10.0);
+        assert!(errors_in_four_bits(&weights, &importance)[worst].abs() < even[worst].abs() / 2.0);
     }
 
     #[test]

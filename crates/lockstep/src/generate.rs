@@ -61,6 +61,10 @@ impl GenerateOptions {
         if self.system.is_some() && !self.chat {
             return Err(Error::input("--system needs --chat"));
         }
+        let samples = self.sample || self.top_k > Some(0) || self.top_p > Some(0.0) || self.temperature > Some(0.0);
+        if samples && self.num_beams > Some(1) {
+            return Err(Error::input("--num-beams cannot be used with sampling"));
+        }
         if [self.length_penalty, self.repetition_penalty].into_iter().flatten().any(|penalty| !penalty.is_finite()) {
             return Err(Error::input("a penalty must be a finite number"));
         }

@@ -46,8 +46,17 @@ impl Part {
 
     /// Changes the graph that is run, and not the file.
     pub(crate) fn edit(&mut self, edit: impl FnOnce(&mut proto::Graph)) {
-        edit(Arc::make_mut(&mut self.model).graph.get_or_insert_default());
-        self.is_edited = true;
+        let mut model = self.model_to_edit();
+        edit(model.graph.get_or_insert_default());
+        (self.model, self.is_edited) = (model.into(), true);
+    }
+
+    /// Where it can, it refers to its weights in the file, so that handing it to the runtime does not copy them.
+    fn model_to_edit(&self) -> proto::Model {
+        let in_place = (!self.is_edited).then(|| lockstep_onnx::with_weights_in_place(&self.path)).flatten();
+        in_place
+            .and_then(|bytes| proto::Model::decode(&bytes[..]).ok())
+            .unwrap_or_else(|| proto::Model::clone(&self.model))
     }
 
     /// Whether any of its graphs has this operator.
@@ -173,7 +182,8 @@ impl Part {
         inputs: &Arrays,
         wanted: impl Fn(&proto::Node) -> bool,
     ) -> Result<Vec<(String, Array)>> {
-        let mut model = proto::Model::clone(&self.model);
+        // For one run, a packed copy of the weights would only double the memory.
+        let (runtime, mut model) = (&runtime.without_packed_weights(), self.model_to_edit());
         let graph = model.graph.get_or_insert_default();
         // Values inside a branch cannot be outputs, so the branch that will run takes the place of its `If`.
         let switch = self.input(names::USE_CACHE_BRANCH).map(|value| value.name.clone());

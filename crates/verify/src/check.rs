@@ -167,7 +167,7 @@ impl<'a> LiveCheck<'a> {
                     (self.plan.settings.tolerance_of(port), findings.rule(expected.call.stage, port));
                 let mut measured = sides.measure(port, &expected.call.inputs, tolerance, &rule)?;
                 if let Ok(found) = &mut measured {
-                    found.is_batch_of_samples = case.is_batch_of_samples;
+                    case.mark(found);
                 }
                 outcomes.push(Outcome { step, stage, port, measured });
             }

@@ -301,7 +301,12 @@ impl<'a> Findings<'a> {
 }
 
 fn after_graph_check(rule: Rule, report: &Report) -> Rule {
-    if report.graph_check.as_ref().is_some_and(|check| check.passed) { rule.for_proven_graph() } else { rule }
+    // That check ran on the CPU, and says nothing of a provider.
+    if report.graph_check.as_ref().is_some_and(|check| check.passed) && report.provider.is_none() {
+        rule.for_proven_graph()
+    } else {
+        rule
+    }
 }
 
 impl<'a> Totals<'a> {

@@ -37,8 +37,9 @@ pub struct Budget {
     pub layer_cosine: f64,
     /// How far the norm may be off, as a share of the reference's.
     pub norm: f64,
-    /// The error that passes in the place of those where a call has few numbers, as a share of their usual size.
-    pub error_of_few: f64,
+    /// Whether an unusual input is held only to the limit for a row, and that as a whole. On random tokens and odd masks,
+    /// rounding alone may change a row beyond recognition.
+    pub spares_unusual_inputs: bool,
     /// The share of clear decisions, and of samples, on which both sides must agree.
     pub agreement: f64,
 }
@@ -83,11 +84,10 @@ impl Rule {
         Self::of(settings.tolerance_of(port), precision)
     }
 
-    /// For a graph that has passed in fp32. A few logits on an odd input say little of its loss, and are held only to the
-    /// limit for a row.
+    /// Unusual inputs are there to find faults, and in a graph that has passed them in fp32 there are none.
     pub fn for_proven_graph(self) -> Self {
         match self {
-            Self::Lossy(budget) => Self::Lossy(Budget { error_of_few: ROW_FACTOR * error_at(budget.cosine), ..budget }),
+            Self::Lossy(budget) => Self::Lossy(Budget { spares_unusual_inputs: true, ..budget }),
             Self::Elementwise(_) => self,
         }
     }
@@ -95,14 +95,14 @@ impl Rule {
     pub fn in_words(&self, precision: Precision) -> String {
         let percent = |share: f64| with_digits(100.0 * share, 3);
         match self {
-            Self::Lossy(Budget { cosine, layer_cosine, norm, error_of_few, agreement }) => format!(
+            Self::Lossy(Budget { cosine, layer_cosine, norm, agreement, spares_unusual_inputs }) => format!(
                 "the {precision} rule asks for a cosine of at least {cosine} ({layer_cosine} for a cache or a layer) \
-                 and a norm within {}%, or of a few numbers an error within {}%; for no row to be off by over {}%; \
-                 and for {}% of clear decisions to agree",
+                 and a norm within {0}%, or of a few numbers an error within {0}%; for no row to be off by over {1}%; \
+                 and for {2}% of clear decisions to agree{3}",
                 percent(*norm),
-                number(100.0 * error_of_few),
                 number(100.0 * ROW_FACTOR * error_at(*cosine)),
-                percent(*agreement)
+                percent(*agreement),
+                if *spares_unusual_inputs { "; an unusual case as a whole need only be as near as a row" } else { "" }
             ),
             Self::Elementwise(tolerance) => format!(
                 "each element is within {} + {} × |reference|{}",
@@ -118,14 +118,22 @@ impl Budget {
     pub fn of(precision: Precision) -> Option<Self> {
         match precision {
             Precision::Fp32 => None,
-            Precision::Fp16 => {
-                Some(Self { cosine: 0.9995, layer_cosine: 0.999, norm: 0.01, error_of_few: 0.01, agreement: 0.99 })
-            }
-            Precision::Int8 => {
-                Some(Self { cosine: 0.95, layer_cosine: 0.85, norm: 0.15, error_of_few: 0.15, agreement: 0.9 })
-            }
+            Precision::Fp16 => Some(Self {
+                cosine: 0.9995,
+                layer_cosine: 0.999,
+                norm: 0.01,
+                spares_unusual_inputs: false,
+                agreement: 0.99,
+            }),
+            Precision::Int8 => Some(Self {
+                cosine: 0.95,
+                layer_cosine: 0.85,
+                norm: 0.15,
+                spares_unusual_inputs: false,
+                agreement: 0.9,
+            }),
             Precision::Int4 => {
-                Some(Self { cosine: 0.85, layer_cosine: 0.7, norm: 0.3, error_of_few: 0.3, agreement: 0.75 })
+                Some(Self { cosine: 0.85, layer_cosine: 0.7, norm: 0.3, spares_unusual_inputs: true, agreement: 0.75 })
             }
         }
     }
@@ -196,6 +204,9 @@ fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Ba
         error => error / size(port, moments, usual_size),
     };
     let row_limit = ROW_FACTOR * error_at(least_cosine);
+    if budget.spares_unusual_inputs && found.is_unusual_input {
+        return vec![Figure::new(Criterion::Error, error(&found.moments()), row_limit)];
+    }
     let rows = found.rows.iter().map(|row| Figure::new(Criterion::RowError, error(&row.moments), row_limit));
     let mut figures: Vec<_> = rows.collect();
     // Which samples share a batch is an accident. Their decisions are counted over the whole file.
@@ -206,7 +217,7 @@ fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Ba
     let whole = found.moments();
     let cosine = Figure::new(Criterion::Cosine, whole.cosine(), least_cosine);
     let norm = Figure::new(Criterion::Norm, (whole.norm_ratio() - 1.0).abs(), budget.norm);
-    let nearness = Figure::new(Criterion::Error, error(&whole), budget.error_of_few);
+    let nearness = Figure::new(Criterion::Error, error(&whole), budget.norm);
     if whole.count < FEW_ELEMENTS && nearness.holds() && !(cosine.holds() && norm.holds()) {
         figures.push(nearness);
     } else {

@@ -14,11 +14,11 @@ mod weights;
 use std::collections::{HashMap, HashSet};
 
 use lockstep_error::Result;
-use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Id, Literal, NamedType, Op, Symbol, Type};
+use lockstep_graph::{Binary, Compare, Dim, Dtype, Graph, Id, Literal, NamedType, Op, Symbol, Type, Unary};
 use lockstep_onnx::Element;
 use lockstep_onnx::proto::{Attribute, Node};
 
-use crate::passes::quantize::{Role, WeightPlan};
+use crate::passes::quantize::{Product, Role, WeightPlan};
 use crate::{InputType, Options, unwritable};
 use attention::AttentionOp;
 use cached_attention::CachedAttention;
@@ -157,6 +157,10 @@ impl<'a> Lowering<'a> {
             Op::Size(length) => self.scalar(*length)?,
             Op::Range(length) => self.range(*length)?,
 
+            // ONNX Runtime does not fuse blocks into a product that a `Relu` follows.
+            Op::Unary(Unary::Relu) if self.multiplies_blocks(operands[0]) => {
+                self.onnx.op_with_number("Max", inputs[0], 0.0)
+            }
             Op::Unary(kind) => self.unary(*kind, inputs[0]),
             Op::Binary(kind) => self.binary(*kind, node.ty.dtype, inputs[0], inputs[1]),
             Op::Compare(Compare::Equal) => self.onnx.op("Equal", &inputs),
@@ -215,6 +219,10 @@ impl<'a> Lowering<'a> {
                 self.attention_weights(&AttentionOp::new(settings, &values, &input_shapes))?
             }
         })
+    }
+
+    fn multiplies_blocks(&self, id: Id) -> bool {
+        matches!(self.plan.role(id), Role::Linear(plan) if plan.product == Product::Blocks)
     }
 
     fn input(&mut self, name: &str, ty: &Type) -> Name {

@@ -127,7 +127,7 @@ fn only_pre_norm_models_pay_for_a_second_int8_product() {
     let sandbox = Sandbox::new();
     for (family, pays) in [("bert", false), ("gpt2", true)] {
         sandbox.run(0, &format!("convert @models/{family} out --dtype int8 --no-verify"));
-        assert_eq!(sandbox.run(0, "inspect out").stdout.contains("DequantizeLinear"), pays, "{family}");
+        assert_eq!(sandbox.run(0, "inspect out").stdout.contains("Round"), pays, "{family}");
     }
 }
 

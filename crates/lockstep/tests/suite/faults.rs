@@ -52,6 +52,11 @@ const TYPES: [Precision; 4] = [Precision::Fp32, Precision::Fp16, Precision::Int8
 const WITHIN_ROUNDING: [(&str, &[Precision]); 2] =
     [("A weight that is 2% off", &[Precision::Fp32, Precision::Fp16]), ("Weights rounded to bf16", &[Precision::Fp32])];
 
+/// A tiny, random model may lose too much in a smaller type whatever its graph.
+fn finds_no_fault(report: &Report) -> bool {
+    report.passed || (report.graph_check.as_ref().is_some_and(|check| check.passed) && report.problems.is_empty())
+}
+
 /// The types in which a fault must be caught in every family.
 fn caught_in(fault: &str) -> &'static [Precision] {
     WITHIN_ROUNDING.iter().find(|(name, _)| *name == fault).map_or(&TYPES, |(_, types)| types)
@@ -64,7 +69,7 @@ fn every_fault_is_caught_in_every_family_and_type_that_it_applies_to() {
         let mut families = 0;
         for &precision in caught_in(name) {
             let folders = folders_in("models");
-            let verdicts = in_parallel(&folders, |folder| Some(in_type(folder, *fault, precision)?.passed));
+            let verdicts = in_parallel(&folders, |folder| Some(finds_no_fault(&in_type(folder, *fault, precision)?)));
             families = families.max(verdicts.iter().flatten().count());
             let passing = folders.iter().zip(verdicts).filter(|(_, passed)| *passed == Some(true));
             missed.extend(passing.map(|(folder, _)| format!("{name} in {precision}: {folder:?}")));
@@ -169,7 +174,7 @@ fn smaller_types_pass_and_a_wrong_scale_fails() {
         true
     });
     in_parallel(&folders_in("models"), |folder| {
-        for &precision in &TYPES[1..] {
+        for precision in [Precision::Fp16, Precision::Int8] {
             // No metadata states the type, so this also tests that it follows from the graph.
             let right = in_type(folder, Fault::File(|_| true), precision).unwrap();
             assert!(

@@ -34,6 +34,7 @@ fn a_flag_takes_the_place_of_the_models_setting() {
         (settings["num_beams"], settings["no_repeat_ngram_size"]) = (3.into(), 1.into());
     });
     assert_eq!((text(""), text("--num-beams 1 --no-repeat-ngram-size 0")), (by_flags, greedy));
+    sandbox.refuses("generate out --text a --num-beams 2 --sample", &["sampling"]);
     sandbox.refuses("generate out --text a --num-beams 0", &["num_beams"]);
 }
 

@@ -28,6 +28,7 @@ fn onnx_runtime_fuses_every_product_and_expands_no_matrix_on_a_run() {
         ("models/llama", "--dtype int4", "MatMulNBits"),
         ("models/gpt2", "--dtype int8 --opset 21", "MatMulNBits"),
         ("models/t5", "--dtype int4", "MatMulNBits"),
+        ("models/bart", "--dtype int4 --set activation_function=relu", "MatMulNBits"),
         ("variants/bert-fill-mask", "--dtype int4", "MatMulNBits"),
         ("models/bert", "--dtype int8", "MatMulIntegerToFloat"),
         ("models/gpt2", "--dtype int8", "MatMulIntegerToFloat"),
@@ -124,6 +125,18 @@ fn one_weight_that_rounding_cannot_explain_fails() {
 }
 
 #[test]
+fn an_input_scale_of_zero_fails() {
+    let sandbox = Sandbox::with_model("models/bert");
+    sandbox.run(0, "convert model out --no-verify --dtype int8");
+    patch::edit_model(&sandbox.path("out/model.onnx"), |model| {
+        let tensors = &mut model.graph.as_mut().unwrap().initializer;
+        let scales = tensors.iter_mut().find(|tensor| tensor.name.ends_with("/input_scales")).unwrap();
+        scales.raw_data = Some([&[0; 4], &scales.raw_data.take().unwrap()[4..]].concat().into());
+    });
+    assert!(sandbox.run(1, "verify model out").stdout.contains("rounding cannot explain"));
+}
+
+#[test]
 fn where_the_graph_cannot_be_proven_the_report_says_so() {
     let sandbox = Sandbox::with_model("models/bert");
     let says_so = |report: serde_json::Value| {
@@ -160,7 +173,7 @@ fn several_types_are_written_side_by_side_and_one_alone_says_what_it_replaces() 
 }
 
 #[test]
-fn the_check_reaches_the_loop_over_rows() {
+fn a_loop_over_rows_that_ignores_the_mask_fails() {
     let sandbox = Sandbox::with_model("models/bert");
     sandbox.run(0, "convert model out --optimize");
     sandbox.run(0, "record model baseline.safetensors");
@@ -170,8 +183,8 @@ fn the_check_reaches_the_loop_over_rows() {
                 graph
                     .node
                     .iter_mut()
-                    .filter(|node| node.op_type == "Softmax")
-                    .for_each(|node| node.op_type = "LogSoftmax".into());
+                    .filter(|node| node.op_type == "Where")
+                    .for_each(|node| node.input[2] = node.input[1].clone());
             }
         });
     });

@@ -138,6 +138,8 @@ fn a_failure_in_a_smaller_type_quotes_its_own_rule() {
         let factor = patch.floats(&[1.03]);
         patch.op("Mul", &[value, &factor])
     });
+    // As another tool's export, it is judged by its loss alone.
+    patch::edit_model(&sandbox.path("out/model.onnx"), |model| model.producer_name = "other".into());
     let stdout = sandbox.run(1, "verify model out").stdout;
     assert!(stdout.contains("the norm is off by 3%, and the fp16 rule asks for at most 1%"), "{stdout}");
     assert!(!stdout.contains("atol") && !stdout.contains("rtol"), "{stdout}");

@@ -221,6 +221,9 @@ impl<'p> BuiltIn<'p> {
         for (name, kind) in sides {
             let mut rows = self.sentences(&[FILM, SOUP])?;
             self.stretch(&mut rows[0], MIN_COLUMNS_FOR_ROWS);
+            if self.plan.allows(CaseKind::Holes) {
+                rows[0].attention_mask[RAGGED_TOKENS..2 * RAGGED_TOKENS].fill(0);
+            }
             self.truncate(&mut rows[1], RAGGED_TOKENS);
             self.add(Draft::new(name, kind, rows))?;
         }

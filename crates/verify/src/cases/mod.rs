@@ -15,6 +15,7 @@ use lockstep_error::Result;
 use lockstep_interface::{Array, Arrays, Interface, Meaning, Port, Stage};
 use serde::{Deserialize, Serialize};
 
+use crate::measure::Measurement;
 pub(crate) use declared::ASK_FOR_TENSORS;
 pub use declared::{Declared, DeclaredInput};
 pub use given::GivenTensors;
@@ -105,6 +106,12 @@ pub struct Case {
 }
 
 impl Case {
+    /// Says in a measurement what the judge needs to know of its case.
+    pub(crate) fn mark(&self, measurement: &mut Measurement) {
+        measurement.is_batch_of_samples = self.is_batch_of_samples;
+        measurement.is_unusual_input = !matches!(self.kind, CaseKind::Plain | CaseKind::Text);
+    }
+
     pub(crate) fn of_tokens(name: &str, kind: CaseKind, tokens: TokenCase) -> Self {
         let (shape, calls) = (tokens.shape(), tokens.calls());
         Self {

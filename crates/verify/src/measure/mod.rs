@@ -35,6 +35,8 @@ pub struct Measurement {
     pub rows: Vec<RowMeasurement>,
     pub decisions: Decisions,
     pub is_batch_of_samples: bool,
+    /// Whether it is of a built-in case other than the plain one.
+    pub is_unusual_input: bool,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -119,7 +119,7 @@ impl Recording {
             let port = port.ok_or_else(|| damaged(format!("{} is not among its outputs", output.name)))?;
             let mut measured = self.measure(output, port, step, settings, &findings.rule(stage, port))?;
             if let Ok(found) = &mut measured {
-                found.is_batch_of_samples = case.is_batch_of_samples;
+                case.mark(found);
             }
             outcomes.push(Outcome { step: output.step, stage, port, measured });
         }
