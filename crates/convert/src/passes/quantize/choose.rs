@@ -16,7 +16,8 @@ use crate::lower::Quantizer;
 use crate::matrix::{OutputRows, extremes, magnitude};
 use crate::payload::Bits;
 
-/// In int4, the share of the layers' weights that get 8 bits.
+/// In int4, how many weights get 8 bits, as a share of those that a token goes through. A matrix that several layers
+/// share counts for each of them, since its error adds up.
 const SHARE_WITH_EIGHT_BITS: f64 = 0.25;
 /// In int8, the squared relative error that all integer products together may add.
 const LOSS_OF_INTEGER_PRODUCTS: f64 = 0.01;
@@ -106,7 +107,8 @@ fn choose_bits(layers: &[Layer<'_>], weights: &Weights) -> Result<Vec<Choice>> {
     order.sort_by(|&a, &b| gains[b].total_cmp(&gains[a]));
 
     let mut choices = vec![Choice { bits: Bits::Four, product: Product::Blocks, input_scales: None }; layers.len()];
-    let mut room = SHARE_WITH_EIGHT_BITS * layers.iter().map(Layer::size).sum::<f64>();
+    let mut room =
+        SHARE_WITH_EIGHT_BITS * layers.iter().map(|layer| layer.size() * layer.matrix.layers.len() as f64).sum::<f64>();
     for place in order {
         if layers[place].size() <= room {
             room -= layers[place].size();
