@@ -57,6 +57,23 @@ fn a_chat_goes_through_the_template_and_a_blank_answer_gets_the_hint() {
 }
 
 #[test]
+fn spaces_before_punctuation_are_cleaned_up_where_the_tokenizer_says_so() {
+    let sandbox = Sandbox::new();
+    sandbox.run(0, "convert @models/t5 out --no-verify");
+    let pieces = sandbox.json("out/tokenizer.json")["model"]["vocab"].clone();
+    let id = |piece: &str| pieces.as_array().unwrap().iter().position(|entry| entry[0] == piece).unwrap();
+    sandbox.edit_json("out/generation_config.json", |settings| {
+        settings["forced_bos_token_id"] = id("a").into();
+        settings["sequence_bias"] = json!([[[id("a"), id("▁")], 99.0], [[id("▁"), id(".")], 99.0]]);
+    });
+    for (cleans_up, expected) in [(false, "a .\n"), (true, "a.\n")] {
+        sandbox
+            .edit_json("out/tokenizer_config.json", |config| config["clean_up_tokenization_spaces"] = cleans_up.into());
+        assert_eq!(sandbox.run(0, "generate out --text dog --max-new-tokens 3").stdout, expected);
+    }
+}
+
+#[test]
 fn only_a_decoder_with_a_cache_gets_a_genai_config() {
     let sandbox = Sandbox::new();
     sandbox.run(0, "convert @models/llama out --no-verify --layout hub --dtype int8,int4 --rename input_ids=ids");
