@@ -186,7 +186,9 @@ class Bench:
             for name, (samples, batch) in self.workloads().items():
                 theirs, own = (each["median_ms"] for each in self.race([peer, ours], samples, batch))
                 print(model, name, f"ONNX Runtime's quantizer {theirs:.1f} ms", f"ours {own:.1f} ms", sep=" | ")
-                gains.setdefault("on padded batches" if name == "padded" else "without padding", []).append(theirs / own)
+                gains.setdefault("on padded batches" if name == "padded" else "without padding", []).append(
+                    theirs / own
+                )
         for label, ratios in gains.items():
             show(f"int8 {label}, times faster", ratios)
 
@@ -223,7 +225,14 @@ def main(lockstep: str, *names: str) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(lockstep, Path(work))
-        parts: list[Callable[[], None]] = [bench.export, bench.inference, bench.long, bench.decoding, bench.int8, bench.commands]
+        parts: list[Callable[[], None]] = [
+            bench.export,
+            bench.inference,
+            bench.long,
+            bench.decoding,
+            bench.int8,
+            bench.commands,
+        ]
         by_name = {part.__name__: part for part in parts}
         if not set(names) <= set(by_name):
             sys.exit(f"the parts are {', '.join(by_name)}")

@@ -72,7 +72,8 @@ impl<'a> OnnxFile<'a> {
         };
 
         // A merged decoder takes what its next steps take, and gives what its first step gives. The cross-attention's
-        // cache is empty going into the first step and coming out of the next ones, so its length has labels of its own.
+        // cache is empty going into the first step and coming out of the next ones, so its length has labels of its
+        // own.
         let mut inputs = Vec::new();
         for input in next_step.graph.input_ports() {
             let meaning = next_step.ports.input(&input.name).map(|port| &port.meaning);

@@ -36,7 +36,8 @@ pub enum Encoding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Integers {
     pub bits: Bits,
-    /// Whether each [block](Bits::block) of an output's weights has a scale of its own, in fp16. Otherwise all share one, in fp32.
+    /// Whether each [block](Bits::block) of an output's weights has a scale of its own, in fp16. Otherwise all share
+    /// one, in fp32.
     pub has_blocks: bool,
     /// Whether each input has a scale too.
     pub has_input_scales: bool,
@@ -56,8 +57,8 @@ pub enum Bits {
 }
 
 impl Bits {
-    /// How many weights share a scale. ONNX Runtime quantizes activations in the same blocks, which 8 bits would notice.
-    /// With 4, longer ones are a fifth faster.
+    /// How many weights share a scale. ONNX Runtime quantizes activations in the same blocks, which 8 bits would
+    /// notice. With 4, longer ones are a fifth faster.
     pub const fn block(self) -> usize {
         match self {
             Self::Four => 64,

@@ -180,6 +180,7 @@ fn room_after(served: &Served, prompt_length: usize) -> Result<Option<usize>> {
     if prompt_length > positions {
         return Err(Error::input(format!("a prompt has {prompt_length} tokens, and the model takes {positions}")));
     }
-    // A decoder after an encoder has positions of its own. Otherwise the last new token, which is never fed, needs none.
+    // A decoder after an encoder has positions of its own. Otherwise the last new token, which is never fed, needs
+    // none.
     Ok(Some(if served.export.has_encoder() { positions } else { (positions - prompt_length).saturating_add(1) }))
 }

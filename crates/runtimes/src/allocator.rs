@@ -1,11 +1,12 @@
-//! Both runtimes allocate through glibc, whose page faults can cost as much as their arithmetic. It is tuned only through
-//! a variable that it reads as a process starts. Other systems ignore the variable.
+//! Both runtimes allocate through glibc, whose page faults can cost as much as their arithmetic. It is tuned only
+//! through a variable that it reads as a process starts. Other systems ignore the variable.
 
 use std::process::Command;
 
 const VARIABLE: &str = "GLIBC_TUNABLES";
 const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1";
-/// All threads and all sizes share one heap, which shrinks only once a gigabyte is free. So what is freed is used again.
+/// All threads and all sizes share one heap, which shrinks only once a gigabyte is free. So what is freed is used
+/// again.
 const ONE_HEAP: &str = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824";
 
 /// For a process that runs libtorch. It also keeps freed tensors' memory for the next ones, since it has no arena.

@@ -25,8 +25,8 @@ fn is_onnx(name: &str) -> bool {
     name.to_lowercase().ends_with(NO_SUFFIX) && !name.starts_with("._")
 }
 
-/// Groups a folder's ONNX files into exports, so that each file is in at least one. An export is one file, or an encoder
-/// and then its decoder's one or two files. The one that consumers load by default comes first.
+/// Groups a folder's ONNX files into exports, so that each file is in at least one. An export is one file, or an
+/// encoder and then its decoder's one or two files. The one that consumers load by default comes first.
 pub fn group(files: &[String]) -> Vec<Vec<String>> {
     let mut suffixes: Vec<&str> = files.iter().filter_map(|file| Some(split(file)?.1)).collect();
     suffixes.sort_by_key(|suffix| (*suffix != NO_SUFFIX, *suffix));

@@ -40,7 +40,8 @@ pub fn compare_weights(expected: &[WeightSummary], subject: Subject<'_>, report:
     Ok(())
 }
 
-/// A smaller type's rule can pass a model that was trained a little further, but our exports state what they were made from.
+/// A smaller type's rule can pass a model that was trained a little further, but our exports state what they were made
+/// from.
 pub fn require_same_weights(
     expected: impl FnOnce() -> Result<Vec<WeightSummary>>,
     subject: Subject<'_>,

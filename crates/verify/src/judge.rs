@@ -37,8 +37,8 @@ pub struct Budget {
     pub layer_cosine: f64,
     /// How far the norm may be off, as a share of the reference's.
     pub norm: f64,
-    /// Whether an unusual input is held only to the limit for a row, and that as a whole. On random tokens and odd masks,
-    /// rounding alone may change a row beyond recognition.
+    /// Whether an unusual input is held only to the limit for a row, and that as a whole. On random tokens and odd
+    /// masks, rounding alone may change a row beyond recognition.
     pub spares_unusual_inputs: bool,
     /// The share of clear decisions, and of samples, on which both sides must agree.
     pub agreement: f64,

@@ -87,7 +87,8 @@ struct Lowering<'a> {
     plan: &'a WeightPlan,
     options: &'a Options,
     onnx: Emitter<'a>,
-    /// Each node's value. A stored weight has none, since its form depends on what reads it, and nor has a node inside a fused operator.
+    /// Each node's value. A stored weight has none, since its form depends on what reads it, and nor has a node inside
+    /// a fused operator.
     values: Vec<Option<Name>>,
     symbols: HashMap<Symbol, AxisOfValue>,
 }

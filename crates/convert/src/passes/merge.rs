@@ -1,5 +1,5 @@
-//! Merges products with the same input into one, which spares small batches most of their fixed costs: those for queries,
-//! keys and values, and on request a gated feed-forward's two.
+//! Merges products with the same input into one, which spares small batches most of their fixed costs: those for
+//! queries, keys and values, and on request a gated feed-forward's two.
 
 use std::collections::HashMap;
 

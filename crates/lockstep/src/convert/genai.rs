@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use lockstep_checkpoint::Json;
 use lockstep_convert::Options;
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG};
@@ -21,11 +22,12 @@ pub fn write(interface: &Interface, options: &Options, graph: &Path, folder: &Pa
     let (config, generation) = (config_in(folder, CONFIG)?, config_in(folder, GENERATION_CONFIG)?);
     let setting =
         |key: &str| [&generation, &config].into_iter().find_map(|each| each.get(key).filter(|value| !value.is_null()));
-    let Some(decoder) = decoder(interface, options, graph, |key| config.get(key)) else { return Ok(()) };
+    let Some(decoder) = decoder(interface, options, graph, &config) else { return Ok(()) };
     let Some(context_length) = interface.facts.positions else { return Ok(()) };
 
     let mut model = json!({
-        "type": "decoder", "vocab_size": interface.facts.vocabulary, "context_length": context_length, "decoder": decoder,
+        "type": "decoder", "decoder": decoder,
+        "vocab_size": interface.facts.vocabulary, "context_length": context_length,
     });
     let eos = setting("eos_token_id");
     let first_eos = eos.map(|ids| ids.get(0).unwrap_or(ids));
@@ -52,12 +54,7 @@ pub fn write(interface: &Interface, options: &Options, graph: &Path, folder: &Pa
 }
 
 /// Nothing if onnxruntime-genai could not feed the graph.
-fn decoder<'c>(
-    interface: &Interface,
-    options: &Options,
-    graph: &Path,
-    config: impl Fn(&str) -> Option<&'c Value>,
-) -> Option<Value> {
+fn decoder(interface: &Interface, options: &Options, graph: &Path, config: &Json) -> Option<Value> {
     let ports = interface.stages.get(&Stage::Whole).filter(|_| interface.task == Task::TextGenerationWithPast)?;
     let is_cache = |name: &String| name.starts_with(names::PAST) || name.starts_with(names::PRESENT);
     if options.renames.keys().any(is_cache) || ports.input(names::TOKEN_TYPE_IDS).is_some() {
@@ -65,12 +62,15 @@ fn decoder<'c>(
     }
     let caches: Vec<_> = ports.inputs.iter().filter(|port| matches!(port.meaning, Meaning::Past(_))).collect();
     let (kv_heads, head_size) = (caches.first()?.fixed(1)?, caches.first()?.fixed(3)?);
+    // GPT-2 has other names for these, and a head of keys for each head.
+    let size = |key: &str| config.get(key).and_then(Value::as_u64).map(|size| size as usize);
+    let heads = size("num_attention_heads").unwrap_or(kv_heads);
     Some(json!({
         "filename": graph.to_string_lossy().replace('\\', "/"),
         "session_options": {"provider_options": []},
         "num_hidden_layers": caches.len() / 2,
-        "hidden_size": config("hidden_size").or(config("n_embd")).and_then(Value::as_u64).unwrap_or((kv_heads * head_size) as u64),
-        "num_attention_heads": config("num_attention_heads").and_then(Value::as_u64).unwrap_or(kv_heads as u64),
+        "hidden_size": size("hidden_size").unwrap_or(heads * head_size),
+        "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_size": head_size,
         "inputs": {

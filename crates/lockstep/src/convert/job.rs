@@ -150,7 +150,7 @@ impl<'a> Checker<'a> {
         let Self { opened, options, .. } = *self;
         let written = &variant.metadata.options;
         let interface = opened.definition.interface.clone();
-        // A decoder with a cache attends on the whole grid.
+        // A decoder with a cache never attends row by row.
         let has_long_ragged_cases = written.may_attend_by_rows() && (interface.has_encoder() || !interface.has_cache());
         Ok(Proof {
             started: start_defined(opened, interface, self.declared.clone(), options, &mut self.python)?,

@@ -264,7 +264,8 @@ mod tests {
     #[test]
     fn each_setting_that_would_change_the_text_is_named() {
         let settings = json!({
-            "num_beam_groups": 2, "stop_strings": ["\n"], "penalty_alpha": 0.6, "eta_cutoff": 0.001, "guidance_scale": 1.5,
+            "num_beam_groups": 2, "stop_strings": ["\n"], "penalty_alpha": 0.6, "eta_cutoff": 0.001,
+            "guidance_scale": 1.5,
             "watermarking_config": {}, "cache_implementation": "quantized", "do_sample": true, "top_k": 50,
             "eos_token_id": "</s>",
         });

@@ -123,7 +123,8 @@ impl RowMeasurement {
 impl Rounding {
     fn of(export: &[f32], reference: &[f32], exact: &[f64], tolerance: Tolerance) -> Self {
         let mut found = Self::default();
-        // An f64 result that is not finite excuses nothing. Where both sides share its infinity, nothing needs excusing.
+        // An f64 result that is not finite excuses nothing. Where both sides share its infinity, nothing needs
+        // excusing.
         for ((&export, &reference), &exact) in export.iter().zip(reference).zip(exact) {
             if exact.is_finite() {
                 found.reference = found.reference.max((f64::from(reference) - exact).abs());

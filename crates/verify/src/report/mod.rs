@@ -69,7 +69,8 @@ pub struct Report {
     pub outputs: Vec<OutputReport>,
     /// For one of our exports in a smaller type, the check of its graph apart from its loss, if that was made.
     pub graph_check: Option<GraphCheck>,
-    /// In a smaller type, the error over all built-in cases as a share of the values' size, in the output where it is largest.
+    /// In a smaller type, the error over all built-in cases as a share of the values' size, in the output where it is
+    /// largest.
     pub loss: Option<Figure>,
     /// Each case that was run.
     pub cases: Vec<CaseReport>,
@@ -116,7 +117,8 @@ pub struct Report {
     pub files: Vec<Report>,
 }
 
-/// A check by the fp32 rule, of the export with its activations in fp32 against a reference that has its rounded weights.
+/// A check by the fp32 rule, of the export with its activations in fp32 against a reference that has its rounded
+/// weights.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GraphCheck {

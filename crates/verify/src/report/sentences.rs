@@ -131,7 +131,8 @@ impl Report {
     pub(super) fn graph_in_words(&self) -> Option<String> {
         let check = self.graph_check.as_ref().filter(|check| check.passed)?;
         Some(format!(
-            "passes the fp32 rule on the export's own weights (largest difference {}), and those are the model's but for rounding",
+            "passes the fp32 rule on the export's own weights (largest difference {}), and those are the model's \
+             but for rounding",
             number(check.max_abs)
         ))
     }

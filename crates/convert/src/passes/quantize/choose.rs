@@ -118,7 +118,8 @@ fn choose_bits(layers: &[Layer<'_>], weights: &Weights) -> Result<Vec<Choice>> {
     Ok(choices)
 }
 
-/// Starts with each layer's fastest product. While they lose too much, it takes the slower one that saves most for its time.
+/// Starts with each layer's fastest product. While they lose too much, it takes the slower one that saves most for its
+/// time.
 fn choose_products(planner: &Planner<'_>, layers: &[Layer<'_>], weights: &Weights) -> Result<Vec<Choice>> {
     let candidates = layers.par_iter().map(|layer| layer.candidates(planner, weights)).collect::<Result<Vec<_>>>()?;
     let in_fp32: f64 = candidates.iter().filter_map(|own| own.last()).map(|candidate| candidate.loss).sum();

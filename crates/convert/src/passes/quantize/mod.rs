@@ -84,8 +84,8 @@ pub enum Orientation {
     Unchanged,
     /// It is transposed as it is written.
     TransposedInFile,
-    /// It stays `[outputs, inputs]` in the file: it is computed, or is also an embedding table, or has blocks and is read
-    /// in a branch. ONNX Runtime fuses only blocks that have one reader in their own graph, as a folded copy has.
+    /// It stays `[outputs, inputs]` in the file: it is computed, or is also an embedding table, or has blocks and is
+    /// read in a branch. ONNX Runtime fuses only blocks that have one reader in their own graph, as a folded copy has.
     TransposedInGraph,
 }
 
@@ -108,7 +108,8 @@ pub enum Activations {
     Calibrated,
     /// Each token is divided by its largest magnitude.
     PerToken,
-    /// The same for this function's output, which is never far below zero, so that most integers can stand for positives.
+    /// The same for this function's output, which is never far below zero, so that most integers can stand for
+    /// positives.
     PerTokenAfter(Unary),
     /// Per token, and what that loses gets a second product. It is for a few channels that dwarf the rest.
     WithResidual,
@@ -300,8 +301,8 @@ impl<'a> Planner<'a> {
         functions.into_iter().find(is_after).map_or(Activations::PerToken, Activations::PerTokenAfter)
     }
 
-    /// Whether a node is a linear layer that adds to a residual stream which no norm resets. Such a stream outgrows fp16,
-    /// as in T5, and has outliers.
+    /// Whether a node is a linear layer that adds to a residual stream which no norm resets. Such a stream outgrows
+    /// fp16, as in T5, and has outliers.
     fn adds_to_unnormalised_stream(&self, id: Id) -> bool {
         let nodes = &self.graph.nodes;
         let is_residual_sum = |&sum: &Id| {
