@@ -8,6 +8,8 @@ use crate::payload::{Bits, Encoding};
 const BLOCK: usize = Bits::Four.block();
 /// The scales that are tried for 4 bits, as shares of the one that just spans the block.
 const SCALE_FACTORS: [f32; 8] = [1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8];
+/// One small weight that matters much could otherwise pull a fitted scale far from any that suits the block.
+const MAX_REFIT: f32 = 1.05;
 /// However little a weight matters on the calibration text, it moves by no more steps of that scale.
 const MAX_STEPS_OFF: f32 = 1.5;
 /// Sums that do not wait for each other compile to vector instructions.
@@ -77,11 +79,12 @@ fn search(weights: &[f32; BLOCK], importance: &[f32; BLOCK], spanning_scale: f32
                     squares[lane] += importance[lane] * steps * steps;
                 }
             }
-            let product: f32 = products.iter().sum();
-            let scale = product / squares.iter().sum::<f32>();
+            let (product, square): (f32, f32) = (products.iter().sum(), squares.iter().sum());
+            let scale = (product / square).max(grid.scale / MAX_REFIT).min(grid.scale * MAX_REFIT);
             // The error that is left is the weights' own sum of squares, less this.
-            if product * scale > most_explained {
-                (best, most_explained) = (Some(Grid { scale, zero_point }), product * scale);
+            let explained = scale * (2.0 * product - scale * square);
+            if explained > most_explained {
+                (best, most_explained) = (Some(Grid { scale, zero_point }), explained);
             }
         }
     }
@@ -146,11 +149,13 @@ mod tests {
     #[test]
     fn a_weight_that_matters_most_is_kept_best() {
         let weights: Vec<f32> = (0..BLOCK).map(|at| (at as f32 * 1.7).sin()).collect();
-        let mut importance = [1.0; BLOCK];
-        let even = errors_in_four_bits(&weights, &importance);
-        let worst = (0..BLOCK).max_by(|&a, &b| even[a].abs().total_cmp(&even[b].abs())).unwrap();
-        importance[worst] = 1e4;
-        assert!(errors_in_four_bits(&weights, &importance)[worst].abs() < even[worst].abs() / 2.0);
+        let when_it_matters = (0..BLOCK).map(|at| {
+            let mut importance = [1.0; BLOCK];
+            importance[at] = 1e3;
+            errors_in_four_bits(&weights, &importance)[at].abs()
+        });
+        let otherwise: f32 = errors_in_four_bits(&weights, &[1.0; BLOCK]).iter().map(|error| error.abs()).sum();
+        assert!(when_it_matters.sum::<f32>() < otherwise / 3.0);
     }
 
     #[test]
