@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test's helpers fail by panicking")]
 
+mod audit;
 mod bad_input;
 mod checkpoints;
 mod commands;
@@ -16,6 +17,7 @@ mod hints;
 mod hub;
 mod manual;
 mod matrix;
+mod mock_hub;
 mod ops;
 mod outputs;
 mod patch;
