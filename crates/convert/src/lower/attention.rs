@@ -50,6 +50,11 @@ impl<'a> AttentionOp<'a> {
         }
     }
 
+    /// The same where no key is padding.
+    pub fn without_mask(&self) -> Self {
+        Self { key_mask: None, only_unmasked_queries_matter: true, ..*self }
+    }
+
     fn shape_by_head(&self, width: Dim) -> Vec<Dim> {
         vec![self.rows, self.heads, self.queries, width]
     }

@@ -27,23 +27,48 @@ impl Lowering<'_> {
         shapes: &[&[Dim]],
     ) -> Result<Name> {
         let (kept, columns) = (&operands[0], shapes[0][1]);
-        let spans = self.spans(kept, columns)?;
-        let is_loop_faster = self.is_loop_faster(&spans, columns)?;
+        let is_loop_faster = self.is_loop_faster(kept, columns)?;
         let (operands, shapes) = (&operands[1..], &shapes[1..]);
         let mut whole = AttentionOp::new(settings, operands, shapes);
         whole.only_unmasked_queries_matter = settings.mask(operands) == Some(kept);
         self.emit_masks(&whole)?;
 
-        let branch = self.onnx.start_subgraph();
-        let output = self.attention(&whole)?;
-        let on_grid = self.onnx.end_subgraph(branch, Vec::new(), vec![declare(&output, Element::Float32, false)]);
+        let with_padding = |lowering: &mut Self| {
+            lowering.branch(
+                &is_loop_faster,
+                |lowering| lowering.loop_over_rows(settings, operands, shapes, kept),
+                |lowering| lowering.attention(&whole),
+            )
+        };
+        let hides_only_padding = !settings.causal && settings.window.is_none();
+        let Some(mask) = settings.mask(operands).filter(|_| hides_only_padding) else { return with_padding(self) };
+        // Adding a mask of zeros would cost a pass over all the scores.
+        let is_unpadded = self.is_all_true(mask);
+        self.branch(&is_unpadded, |lowering| lowering.attention(&whole.without_mask()), with_padding)
+    }
 
-        let branch = self.onnx.start_subgraph();
-        let output = self.loop_over_rows(settings, operands, shapes, &spans)?;
-        let by_rows = self.onnx.end_subgraph(branch, Vec::new(), vec![declare(&output, Element::Float32, false)]);
+    /// An `If` with one output of floats.
+    fn branch(
+        &mut self,
+        condition: &Name,
+        if_true: impl FnOnce(&mut Self) -> Result<Name>,
+        if_false: impl FnOnce(&mut Self) -> Result<Name>,
+    ) -> Result<Name> {
+        let branches = [self.subgraph("then_branch", if_true)?, self.subgraph("else_branch", if_false)?];
+        Ok(self.onnx.op_with("If", &[condition], branches))
+    }
 
-        let branches = [Attribute::graph("then_branch", by_rows), Attribute::graph("else_branch", on_grid)];
-        Ok(self.onnx.op_with("If", &[&is_loop_faster], branches))
+    fn subgraph(&mut self, name: &str, emit: impl FnOnce(&mut Self) -> Result<Name>) -> Result<Attribute> {
+        let start = self.onnx.start_subgraph();
+        let outputs = vec![declare(&emit(self)?, Element::Float32, false)];
+        Ok(Attribute::graph(name, self.onnx.end_subgraph(start, Vec::new(), outputs)))
+    }
+
+    /// Of a matrix.
+    fn is_all_true(&mut self, mask: &Name) -> Name {
+        let ones = self.onnx.cast(mask, Element::Float32);
+        let least = self.onnx.op("ReduceMin", &[&ones]);
+        self.onnx.cast(&least, Element::Bool)
     }
 
     fn spans(&mut self, kept: &Name, columns: Dim) -> Result<Spans> {
@@ -57,11 +82,11 @@ impl Lowering<'_> {
         Ok(Spans { first, end: onnx.op("Add", &[&last, &one]) })
     }
 
-    fn is_loop_faster(&mut self, spans: &Spans, columns: Dim) -> Result<Name> {
+    fn is_loop_faster(&mut self, kept: &Name, columns: Dim) -> Result<Name> {
         let width = self.scalar(columns)?;
         let onnx = &mut self.onnx;
-        let lengths = onnx.op("Sub", &[&spans.end, &spans.first]);
-        let (lengths, width) = (onnx.cast(&lengths, Element::Float32), onnx.cast(&width, Element::Float32));
+        let (kept, width) = (onnx.cast(kept, Element::Float32), onnx.cast(&width, Element::Float32));
+        let lengths = onnx.reduce(Reduce::Sum, &kept, 1);
         let (own_pairs, all_pairs) = (onnx.op("Mul", &[&lengths, &lengths]), onnx.op("Mul", &[&width, &width]));
         let mean_pairs = onnx.reduce(Reduce::Mean, &own_pairs, 0);
         let saved_pairs = onnx.op("Sub", &[&all_pairs, &mean_pairs]);
@@ -87,9 +112,10 @@ impl Lowering<'_> {
         settings: &Attention,
         operands: &[Name],
         shapes: &[&[Dim]],
-        spans: &Spans,
+        kept: &Name,
     ) -> Result<Name> {
-        let (rows, bounds) = (self.scalar(shapes[0][0])?, self.bounds(spans, shapes[0][0], shapes[0][2])?);
+        let spans = self.spans(kept, shapes[0][2])?;
+        let (rows, bounds) = (self.scalar(shapes[0][0])?, self.bounds(&spans, shapes[0][0], shapes[0][2])?);
         let body = self.onnx.start_subgraph();
         let (row, goes_on) = (self.onnx.new_name("row"), self.onnx.new_name("goes_on"));
         let onnx = &mut self.onnx;

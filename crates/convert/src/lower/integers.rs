@@ -72,7 +72,9 @@ impl Lowering<'_> {
         if activations == Activations::WithResidual {
             return self.multiply_twice(x, rank, &magnitudes, &quantizer, &weight);
         }
-        let normalised = onnx.op("Div", &[x, &magnitudes]);
+        // A division of every element would be slower.
+        let factors = onnx.op("Reciprocal", &[&magnitudes]);
+        let normalised = onnx.op("Mul", &[x, &factors]);
         let product = self.quantize_and_multiply(&normalised, quantizer.steps.recip(), &quantizer, &weight)?;
         Ok(self.onnx.op("Mul", &[&product, &magnitudes]))
     }

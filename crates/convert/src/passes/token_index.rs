@@ -41,15 +41,18 @@ impl<'g> TokenIndex<'g> {
 
     /// `[rows or 1, tokens, ...]` to `[1, kept tokens, ...]`.
     pub fn pack(&self, x: Tensor<'g>) -> Tensor<'g> {
+        self.kept_tokens(x).unsqueeze(0)
+    }
+
+    /// The same as `[kept tokens, ...]`.
+    fn kept_tokens(&self, x: Tensor<'g>) -> Tensor<'g> {
         let has_own_rows = x.dim(0) == self.packed_positions.dim(0);
-        let packed = if has_own_rows {
+        if has_own_rows {
             let flat_shape = [&[x.dim(0) * x.dim(1)], &x.shape()[2..]].concat();
-            x.reshape(flat_shape).gather(0, self.flat_positions)
-        } else {
-            let columns = x.builder().range(x.dim(1)).unsqueeze(0).expand(self.packed_positions.shape());
-            x.squeeze(0).gather(0, self.pack(columns).squeeze(0))
-        };
-        packed.unsqueeze(0)
+            return x.reshape(flat_shape).gather(0, self.flat_positions);
+        }
+        let columns = x.builder().range(x.dim(1)).unsqueeze(0).expand(self.packed_positions.shape());
+        x.squeeze(0).gather(0, self.kept_tokens(columns))
     }
 
     /// The way back. Dropped positions hold other tokens' values.
@@ -87,7 +90,7 @@ impl<'g> TokenIndex<'g> {
             column_in_x = column_in_x - first_kept_column;
         }
         let row_starts = (builder.range(rows) * (heads * columns)).unsqueeze(1);
-        let first_head = self.pack(row_starts + column_in_x).squeeze(0);
+        let first_head = self.kept_tokens(row_starts + column_in_x);
         let vectors = first_head.unsqueeze(1) + builder.range(heads) * columns;
         let packed = x.reshape(shape![rows * heads * columns, head_size]).gather(0, vectors);
         packed.reshape(shape![1, Symbol::KeptTokens, heads * head_size])
