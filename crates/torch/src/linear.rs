@@ -39,14 +39,29 @@ pub fn of_batches(
             let y = Tensor::f_empty([vectors, outputs], (kind, x.device()))?;
             for (first, band) in (0..).step_by(rows as usize).zip(weight.bands(rows)?) {
                 let bias = bias.as_ref().map(|bias| bias.f_narrow(0, first, band.shape[0])).transpose()?;
-                let part = product(&x, &band.floats(kind)?, bias.as_ref(), layout, arithmetic)?;
+                let part = stored_product(&x, &band, bias.as_ref(), layout, arithmetic)?;
                 y.f_narrow(1, first, band.shape[0])?.f_copy_(&part)?;
             }
             y
         }
-        _ => product(&x, &weight.floats(kind)?, bias.as_ref(), layout, arithmetic)?,
+        _ => stored_product(&x, weight, bias.as_ref(), layout, arithmetic)?,
     };
     Ok(y.f_split_with_sizes(flat.iter().map(|x| x.size()[0]).collect::<Vec<_>>(), 0)?)
+}
+
+fn stored_product(
+    x: &Tensor,
+    weight: &WeightBytes,
+    bias: Option<&Tensor>,
+    layout: Layout,
+    arithmetic: Arithmetic,
+) -> Result<Tensor> {
+    if arithmetic.is_fast()
+        && let Ok(y) = on_onednn(x, &weight.floats_for_onednn()?, bias, layout)
+    {
+        return Ok(y);
+    }
+    Ok(product(x, &weight.floats(x.f_kind()?)?, bias, layout, arithmetic)?)
 }
 
 pub fn product(

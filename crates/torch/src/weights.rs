@@ -93,6 +93,14 @@ impl WeightBytes {
         Ok(self.aligned()?.f_view_dtype(self.kind)?.f_to_kind(Kind::Float)?.f_to_kind(kind)?.f_reshape(&self.shape)?)
     }
 
+    /// The same for oneDNN alone, whose kernels read floats at any address.
+    pub fn floats_for_onednn(&self) -> Result<Tensor> {
+        if self.kind != Kind::Float {
+            return self.floats(Kind::Float);
+        }
+        Ok(self.bytes.f_view_dtype(Kind::Float)?.f_reshape(&self.shape)?)
+    }
+
     /// Early safetensors files have no padding after their header. A copy for each use stays in the processor's cache,
     /// and costs less than the memory for a copy of the whole model would.
     fn aligned(&self) -> Result<Tensor> {

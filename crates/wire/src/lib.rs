@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use lockstep_graph::Graph;
 use lockstep_interface::{Arithmetic, Array, Calibration, Loss, Stage};
 use ndarray::{ArcArray, IxDyn};
-use rayon::iter::{IndexedParallelIterator, ParallelIterator, repeat_n};
+use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator, repeat_n};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -131,25 +131,37 @@ pub fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<(T, Vec<
     pipe.read_exact(&mut length)?;
     pipe.take(u64::from_le_bytes(length)).read_to_end(&mut header)?;
     let (message, contents): (T, Vec<Named<Described>>) = postcard::from_bytes(&header).map_err(io::Error::other)?;
-    let mut array = |(name, (kind, shape)): (String, Described)| {
+    // The first touch of fresh memory costs more than the pipe does, so all cores share it before anything is read.
+    let zeros = |(name, (kind, shape)): (String, Described)| {
         let array = match kind {
-            Kind::F32 => Array::F32(read_elements(pipe, shape)?),
-            Kind::F64 => Array::F64(read_elements(pipe, shape)?),
-            Kind::I64 => Array::I64(read_elements(pipe, shape)?),
+            Kind::F32 => Array::F32(touched_zeros(shape)?),
+            Kind::F64 => Array::F64(touched_zeros(shape)?),
+            Kind::I64 => Array::I64(touched_zeros(shape)?),
         };
         Ok((name, array))
     };
-    let batches = contents.into_iter().map(|batch| batch.into_iter().map(&mut array).collect());
-    Ok((message, batches.collect::<io::Result<_>>()?))
+    let batches = contents.into_par_iter().map(|batch| batch.into_par_iter().map(zeros).collect());
+    let mut batches: Vec<Named> = batches.collect::<io::Result<_>>()?;
+    for (_, array) in batches.iter_mut().flatten() {
+        match array {
+            Array::F32(array) => read_elements(pipe, array)?,
+            Array::F64(array) => read_elements(pipe, array)?,
+            Array::I64(array) => read_elements(pipe, array)?,
+        }
+    }
+    Ok((message, batches))
 }
 
 fn write_elements<T: bytemuck::Pod>(pipe: &mut impl Write, array: &ArcArray<T, IxDyn>) -> io::Result<()> {
-    pipe.write_all(bytemuck::cast_slice(array.as_standard_layout().as_slice().unwrap_or_default()))
+    let array = array.as_standard_layout();
+    pipe.write_all(bytemuck::cast_slice(array.as_slice().ok_or(io::ErrorKind::InvalidInput)?))
 }
 
-fn read_elements<T: bytemuck::Pod + Send>(pipe: &mut impl Read, shape: Vec<usize>) -> io::Result<ArcArray<T, IxDyn>> {
-    // The first touch of fresh memory costs more than the pipe does, so all cores share it.
-    let mut elements: Vec<T> = repeat_n(T::zeroed(), shape.iter().product()).with_min_len(1 << 20).collect();
-    pipe.read_exact(bytemuck::cast_slice_mut(&mut elements))?;
+fn touched_zeros<T: bytemuck::Pod + Send>(shape: Vec<usize>) -> io::Result<ArcArray<T, IxDyn>> {
+    let elements: Vec<T> = repeat_n(T::zeroed(), shape.iter().product()).with_min_len(1 << 20).collect();
     ArcArray::from_shape_vec(shape, elements).map_err(io::Error::other)
+}
+
+fn read_elements<T: bytemuck::Pod>(pipe: &mut impl Read, array: &mut ArcArray<T, IxDyn>) -> io::Result<()> {
+    pipe.read_exact(bytemuck::cast_slice_mut(array.as_slice_mut().ok_or(io::ErrorKind::InvalidInput)?))
 }

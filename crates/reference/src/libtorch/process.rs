@@ -120,7 +120,11 @@ impl Process {
     pub fn release(mut self, launch: &Launch) {
         if let Some(idle) = &mut *IDLE.lock().unwrap_or_else(PoisonError::into_inner) {
             idle.extend(self.call(&Call::Reset, &[]).ok().map(|_| (launch.clone(), self)));
+            return;
         }
+        // The system takes a while to free its memory, and nobody needs to wait for that.
+        self.child.kill().ok();
+        std::thread::Builder::new().spawn(|| drop(self)).ok();
     }
 
     fn post_mortem(&mut self) -> Error {
