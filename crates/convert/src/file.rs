@@ -142,14 +142,6 @@ impl<'a> OnnxFile<'a> {
 }
 
 fn list_of_rounded(initializers: &[WeightInitializer]) -> Result<String> {
-    let mut encodings = BTreeMap::new();
-    for payload in initializers.iter().map(|initializer| &initializer.payload) {
-        for source in &payload.sources {
-            if *encodings.entry(source).or_insert(payload.encoding) != payload.encoding {
-                return Err(unwritable(format!("{source} would be rounded in two ways")));
-            }
-        }
-    }
     let rounded = initializers.iter().filter(|initializer| initializer.payload.encoding != Encoding::F32);
     serde_json::to_string(&rounded.collect::<Vec<_>>()).map_err(Error::environment)
 }

@@ -49,9 +49,14 @@ pub fn write(
     folder: &Path,
 ) -> Result<()> {
     options.check(interface)?;
-    for file in OnnxFile::all(interface, graphs)? {
-        let Assembled { model, initializers, choices } =
-            file.assemble(options, options.target(interface), weights, extras)?;
+    let (files, target) = (OnnxFile::all(interface, graphs)?, options.target(interface));
+    let assembled = files.iter().map(|file| file.assemble(options, target, weights, extras));
+    let assembled = assembled.collect::<Result<Vec<_>>>()?;
+    let payloads = assembled.iter().flat_map(|file| &file.initializers).map(|initializer| &initializer.payload);
+    if let Some(source) = payload::stored_in_two_ways(payloads) {
+        return Err(unwritable(format!("{source} would be rounded in two ways")));
+    }
+    for (file, Assembled { model, initializers, choices }) in files.iter().zip(assembled) {
         let path = folder.join(with_suffix(file.name, extras.suffix));
         let tensors = initializers.iter().flat_map(|initializer| initializer.tensors().into_vec()).collect();
         let placement = lockstep_onnx::lay_out(model, tensors, &path).map_err(|cause| Error::writing(&path, cause))?;

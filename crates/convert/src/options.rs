@@ -79,11 +79,6 @@ impl Options {
         self.target(interface).is_calibrated()
     }
 
-    /// Whether the export may have a loop that only long, ragged batches go through.
-    pub fn may_attend_by_rows(&self) -> bool {
-        self.optimize || self.precision >= Precision::Int8
-    }
-
     /// Refuses what cannot be written for this model.
     pub fn check(&self, interface: &Interface) -> Result<()> {
         if !OPSETS.contains(&self.opset) {

@@ -1,5 +1,7 @@
 //! What each initializer that comes from the checkpoint holds.
 
+use std::collections::BTreeMap;
+
 use lockstep_onnx::{Element, proto};
 use serde::{Deserialize, Serialize};
 
@@ -150,6 +152,19 @@ impl Payload {
         let file_has_inputs_first = integers.source_has_inputs_first != self.transposed;
         Some((integers, MatrixShape { outputs, inputs, group, file_has_inputs_first }))
     }
+}
+
+/// A tensor of the checkpoint that has two encodings. No reference could compute with what such an export has.
+pub fn stored_in_two_ways<'p>(payloads: impl Iterator<Item = &'p Payload>) -> Option<&'p str> {
+    let mut encodings = BTreeMap::new();
+    for payload in payloads {
+        for source in &payload.sources {
+            if *encodings.entry(source).or_insert(payload.encoding) != payload.encoding {
+                return Some(source);
+            }
+        }
+    }
+    None
 }
 
 impl WeightInitializer {

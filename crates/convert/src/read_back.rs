@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use lockstep_checkpoint::Weights;
 use lockstep_error::{Error, Result};
-use lockstep_onnx::{elements, proto};
+use lockstep_onnx::{dequantize, elements, proto};
 use rayon::prelude::*;
 
 use crate::matrix::{OutputRows, magnitude, transposed};
-use crate::payload::{MatrixShape, Parts, Payload, WeightInitializer};
+use crate::payload::{MatrixShape, Parts, Payload, WeightInitializer, stored_in_two_ways};
 use crate::round::{MAX_ERROR_NEAR_ZERO, max_error};
 
 /// The key in a file's metadata for the list of its weights that are not in fp32.
@@ -35,7 +35,7 @@ struct Rounded {
 impl RoundedWeights {
     /// The inner error says why these files cannot be read back for this checkpoint.
     pub fn of(files: &[(&Path, &proto::Model)], weights: &Weights) -> Result<Result<Self, String>> {
-        let (mut all, mut encodings) = (Vec::new(), BTreeMap::new());
+        let mut all = Vec::new();
         for (file, model) in files {
             let Some(list) = model.metadata(METADATA_KEY) else {
                 return Ok(Err("it does not list its rounded weights".into()));
@@ -56,9 +56,6 @@ impl RoundedWeights {
                     return Ok(Err(format!("the model has no such tensor as {}", payload.sources.join("+"))));
                 };
                 for (source, place) in payload.sources.iter().zip(places) {
-                    if *encodings.entry(source.clone()).or_insert(payload.encoding) != payload.encoding {
-                        return Ok(Err(format!("its files round {source} in two ways")));
-                    }
                     let (source, file, payload) = (source.clone(), file.to_path_buf(), payload.clone());
                     all.push(Arc::new(Rounded {
                         source,
@@ -69,6 +66,9 @@ impl RoundedWeights {
                     }));
                 }
             }
+        }
+        if let Some(source) = stored_in_two_ways(all.iter().map(|rounded| &rounded.payload)) {
+            return Ok(Err(format!("its files round {source} in two ways")));
         }
         Ok(Ok(Self(all)))
     }
@@ -153,17 +153,8 @@ impl Rounded {
         let mut values = read(&self.tensors.values, shape.inputs)?;
         let Some(scales) = &self.tensors.scales else { return Ok(values) };
 
-        let scales = read(scales, shape.groups())?;
-        let zero_points = match &self.tensors.zero_points {
-            Some(zero_points) => read(zero_points, shape.groups())?,
-            None => vec![0.0; scales.len()],
-        };
-        let groups = values.chunks_exact_mut(shape.inputs).flat_map(|row| row.chunks_mut(shape.group));
-        for ((group, scale), zero_point) in groups.zip(scales).zip(zero_points) {
-            for value in group {
-                *value = (*value - zero_point) * scale;
-            }
-        }
+        let zero_points = self.tensors.zero_points.as_ref().map(|tensor| read(tensor, shape.groups())).transpose()?;
+        dequantize(&mut values, shape.inputs, shape.group, &read(scales, shape.groups())?, zero_points.as_deref());
         if let Some(input_scales) = self.input_scales()? {
             for row in values.chunks_exact_mut(shape.inputs) {
                 for (value, scale) in row.iter_mut().zip(&input_scales) {

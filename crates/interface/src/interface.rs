@@ -62,6 +62,13 @@ pub struct Facts {
     pub multi_label: bool,
 }
 
+impl Facts {
+    /// What made-up inputs start a decoder with. Any token serves them, so it is the first where the config has none.
+    pub fn first_decoder_token(&self) -> u32 {
+        self.decoder_start_token.filter(|&id| (id as usize) < self.vocabulary).unwrap_or(0)
+    }
+}
+
 impl Interface {
     /// The interface of a definition's graphs, whose ports mean what `meaning` says of their names.
     pub fn of_graphs(

@@ -61,10 +61,6 @@ impl GenerateOptions {
         if self.system.is_some() && !self.chat {
             return Err(Error::input("--system needs --chat"));
         }
-        let samples = self.sample || self.top_k > Some(0) || self.top_p > Some(0.0) || self.temperature > Some(0.0);
-        if samples && self.num_beams > Some(1) {
-            return Err(Error::input("--num-beams cannot be used with sampling"));
-        }
         if [self.length_penalty, self.repetition_penalty].into_iter().flatten().any(|penalty| !penalty.is_finite()) {
             return Err(Error::input("a penalty must be a finite number"));
         }
@@ -79,10 +75,12 @@ impl GenerateOptions {
         settings
             .extend(given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
         let Self { top_k, top_p, temperature, seed, .. } = *self;
-        Generation::new(
-            &settings,
-            SamplingRequest { uses_models_settings: self.sample, top_k, top_p, temperature, seed },
-        )
+        let sampling = SamplingRequest { uses_models_settings: self.sample, top_k, top_p, temperature, seed };
+        let generation = Generation::new(&settings, sampling)?;
+        if generation.samples() && self.num_beams > Some(1) {
+            return Err(Error::input("--num-beams cannot be used with sampling"));
+        }
+        Ok(generation)
     }
 }
 
@@ -165,7 +163,8 @@ impl<'a> Generator<'a> {
             is_blank &= text.trim().is_empty();
             emit(Generated::Text(&text))
         };
-        self.generation.run(export, &mut self.onnx, &prompt, max_new_tokens, &mut |id| emit_text(stream.push(id)?))?;
+        let mut emit_token = |id| emit_text(stream.push(id)?);
+        self.generation.run(export, &mut self.onnx, &prompt, &start, max_new_tokens, &mut emit_token)?;
         emit_text(stream.finish()?)?;
         if is_blank && !self.options.chat && tokenizer.chat_template().is_some() {
             emit(Generated::Note("the model stopped at once; it is a chat model, so pass --chat"))?;

@@ -13,4 +13,4 @@ pub use in_place::with_weights_in_place;
 pub use layout::{Placement, lay_out};
 pub use read::read;
 pub use signature::{Axis, Signature, Value};
-pub use tensor_data::elements;
+pub use tensor_data::{dequantize, elements};

@@ -48,6 +48,17 @@ pub fn elements(file: &Path, tensor: &Tensor, range: Range<usize>) -> Result<Vec
     })
 }
 
+/// Turns rows of `columns` integers into what they stand for. Each `block` of a row has a scale and a zero point.
+pub fn dequantize(values: &mut [f32], columns: usize, block: usize, scales: &[f32], zero_points: Option<&[f32]>) {
+    let blocks = values.chunks_exact_mut(columns).flat_map(|row| row.chunks_mut(block));
+    let zero_points = zero_points.into_iter().flatten().copied().chain(std::iter::repeat(0.0));
+    for ((block, scale), zero_point) in blocks.zip(scales).zip(zero_points) {
+        for value in block {
+            *value = (*value - zero_point) * scale;
+        }
+    }
+}
+
 fn bytes<'t>(file: &Path, tensor: &'t Tensor, range: Range<usize>) -> Result<Cow<'t, [u8]>> {
     let field = |key| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
     let Some(location) = field("location") else {

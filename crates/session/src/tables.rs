@@ -6,7 +6,7 @@ use std::ptr;
 
 use lockstep_error::Result;
 use lockstep_onnx::proto::{Node, Tensor};
-use lockstep_onnx::{Element, elements};
+use lockstep_onnx::{Element, dequantize, elements};
 
 use crate::Part;
 use crate::dataflow::Dataflow;
@@ -98,14 +98,8 @@ impl<'p> ExportTable<'p> {
             true => Ok(elements(self.file, tensor, 0..1)?.repeat(rows.len())),
             false => elements(self.file, tensor, rows.start * blocks..rows.end * blocks),
         };
-        let scales = for_each_block(scales)?;
-        let zero_points = self.zero_points.map_or_else(|| Ok(vec![0.0; scales.len()]), for_each_block)?;
-        let blocks = values.chunks_exact_mut(columns).flat_map(|row| row.chunks_mut(self.block));
-        for ((block, scale), zero_point) in blocks.zip(scales).zip(zero_points) {
-            for value in block {
-                *value = (*value - zero_point) * scale;
-            }
-        }
+        let zero_points = self.zero_points.map(for_each_block).transpose()?;
+        dequantize(&mut values, columns, self.block, &for_each_block(scales)?, zero_points.as_deref());
         Ok(values)
     }
 }

@@ -32,10 +32,12 @@ pub struct Calibrator {
     reference: Libtorch,
     /// The user's first, and then the built-in ones, which fill up a short file.
     texts: Vec<Text>,
+    /// Whether the range of each layer's input is wanted, as it is for int8's products.
+    needs_ranges: bool,
 }
 
 impl Calibrator {
-    pub fn start(opened: &Opened<'_>, file: Option<&Path>) -> Result<Self> {
+    pub fn start(opened: &Opened<'_>, file: Option<&Path>, needs_ranges: bool) -> Result<Self> {
         let mut texts = Vec::new();
         if let Some(path) = file {
             SampleFile { path: path.into(), limit: Some(MAX_SAMPLES), ..SampleFile::default() }.for_each(
@@ -54,7 +56,7 @@ impl Calibrator {
         // The check's `--threads` must not change the export.
         let mut reference = libtorch_for(opened, &opened.definition.interface.facts, &RuntimeOptions::default())?;
         reference.warm_up()?;
-        Ok(Self { reference, texts })
+        Ok(Self { reference, texts, needs_ranges })
     }
 
     pub fn run(mut self, interface: &Interface, tokenizer: Option<&Tokenizer>) -> Result<Calibration> {
@@ -67,7 +69,7 @@ impl Calibrator {
             if interface.has_encoder() {
                 // The decoder is fed the same text, a token behind.
                 chain.step(&mut self.reference, inputs(vec![row.clone()], interface)?)?;
-                let mut behind = TokenRow::new(&[interface.facts.decoder_start_token.unwrap_or(0)], &[]);
+                let mut behind = TokenRow::new(&[interface.facts.first_decoder_token()], &[]);
                 row.input_ids[..row.len() - 1].iter().for_each(|&id| behind.push(id));
                 decoder_calls.push(chain.next_call(inputs(vec![behind], interface)?)?.inputs);
             }
@@ -77,7 +79,7 @@ impl Calibrator {
         if interface.has_encoder() {
             calibration.extend(self.measure(interface, Stage::FirstStep, &decoder_calls)?);
         }
-        if !interface.task.generates() {
+        if self.needs_ranges {
             self.widen_ranges(interface, &mut calibration)?;
         }
         if let Some((name, _)) = calibration.iter().find(|(_, statistics)| !is_finite(statistics)) {

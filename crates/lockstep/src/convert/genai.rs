@@ -19,11 +19,13 @@ const SEARCH_SETTINGS: [&str; 7] =
 
 /// Into `folder`, which has the export's configs already. `graph` is the ONNX file's path from there.
 pub fn write(interface: &Interface, options: &Options, graph: &Path, folder: &Path) -> Result<()> {
+    let (Task::TextGenerationWithPast, Some(context_length)) = (interface.task, interface.facts.positions) else {
+        return Ok(());
+    };
     let (config, generation) = (config_in(folder, CONFIG)?, config_in(folder, GENERATION_CONFIG)?);
     let setting =
         |key: &str| [&generation, &config].into_iter().find_map(|each| each.get(key).filter(|value| !value.is_null()));
     let Some(decoder) = decoder(interface, options, graph, &config) else { return Ok(()) };
-    let Some(context_length) = interface.facts.positions else { return Ok(()) };
 
     let mut model = json!({
         "type": "decoder", "decoder": decoder,
@@ -55,7 +57,7 @@ pub fn write(interface: &Interface, options: &Options, graph: &Path, folder: &Pa
 
 /// Nothing if onnxruntime-genai could not feed the graph.
 fn decoder(interface: &Interface, options: &Options, graph: &Path, config: &Json) -> Option<Value> {
-    let ports = interface.stages.get(&Stage::Whole).filter(|_| interface.task == Task::TextGenerationWithPast)?;
+    let ports = interface.stages.get(&Stage::Whole)?;
     let is_cache = |name: &String| name.starts_with(names::PAST) || name.starts_with(names::PRESENT);
     if options.renames.keys().any(is_cache) || ports.input(names::TOKEN_TYPE_IDS).is_some() {
         return None;

@@ -84,9 +84,11 @@ impl<'a> Job<'a> {
             let checker = checker.insert(Checker { opened, options, settings, declared, python, started: None });
             checker.started = Some(checker.proof(first)?);
         }
-        let is_calibrated = variants.iter().any(|variant| variant.metadata.options.needs_calibration(interface));
+        let calibrated = variants.iter().map(|variant| &variant.metadata.options);
+        let calibrated: Vec<_> = calibrated.filter(|options| options.needs_calibration(interface)).collect();
+        let needs_ranges = calibrated.iter().any(|options| options.precision == Precision::Int8);
         let calibrator = match &options.calibration {
-            file if is_calibrated => Some(Calibrator::start(opened, file.as_deref())?),
+            file if !calibrated.is_empty() => Some(Calibrator::start(opened, file.as_deref(), needs_ranges)?),
             Some(_) => {
                 return Err(Error::input("--calibration is for int4, and for int8 where the model does not generate"));
             }
@@ -150,13 +152,11 @@ impl<'a> Checker<'a> {
         let Self { opened, options, .. } = *self;
         let written = &variant.metadata.options;
         let interface = opened.definition.interface.clone();
-        // A decoder with a cache never attends row by row.
-        let has_long_ragged_cases = written.may_attend_by_rows() && (interface.has_encoder() || !interface.has_cache());
         Ok(Proof {
             started: start_defined(opened, interface, self.declared.clone(), options, &mut self.python)?,
             runtime: engines::onnx_runtime(&options.runtime, opened.source.progress)?,
             options,
-            settings: Settings { has_long_ragged_cases, ..self.settings.clone() },
+            settings: self.settings.clone(),
             precisions: Precisions::all(written.precision),
         })
     }

@@ -56,7 +56,7 @@ impl<'a> Check<'a> {
                     (opened, *started)
                 }
             };
-        let proof = self.proof(started, self.runtime()?, stated.precisions, &export);
+        let proof = self.proof(started, self.runtime()?, stated.precisions);
         let (tokenizer, warnings) = companions::load_tokenizer(&opened.files())?;
         report.notes.extend(opened.definition.note.iter().cloned().chain(warnings));
         proof.run(&opened.files(), tokenizer.as_ref(), report, || Ok(export))?;
@@ -144,7 +144,7 @@ impl<'a> Check<'a> {
         let Undefined { started, tokenizer, notes, files } = undefined;
         report.notes.extend(notes);
         let interface = started.interface.clone();
-        let proof = self.proof(started, runtime, stated.precisions, &export);
+        let proof = self.proof(started, runtime, stated.precisions);
         proof.run(&files.for_interface(&interface), tokenizer.as_ref(), report, || Ok(export))?;
         stated.explain(report);
         advice::for_other_reference(report);
@@ -159,9 +159,7 @@ impl<'a> Check<'a> {
         engines::onnx_runtime(&self.options.runtime, self.model.source.progress)
     }
 
-    fn proof(&self, started: Started, runtime: Runtime, precisions: Precisions, export: &Export) -> Proof<'a> {
-        let has_long_ragged_cases = export.parts.iter().any(|part| part.has_operator("Loop"));
-        let settings = Settings { has_long_ragged_cases, ..self.settings.clone() };
-        Proof { started, runtime, options: self.options, settings, precisions }
+    fn proof(&self, started: Started, runtime: Runtime, precisions: Precisions) -> Proof<'a> {
+        Proof { started, runtime, options: self.options, settings: self.settings.clone(), precisions }
     }
 }

@@ -39,7 +39,7 @@ impl Proof<'_> {
         report: &mut Report,
         export: impl FnOnce() -> Result<Export>,
     ) -> Result<()> {
-        let Self { started, runtime, options, settings, precisions } = self;
+        let Self { started, runtime, options, mut settings, precisions } = self;
         let Started { mut reference, interface, declared, left_out, transformers, spare } = started;
         report.left_out = left_out;
         let texts = users_texts(&settings);
@@ -47,9 +47,10 @@ impl Proof<'_> {
             companions::compare_with_transformers(python, options.trust_remote_code, files, tokenizer, &texts, report)?;
         }
         let tables = reference.tables()?;
-        let check = LiveCheck::new(Plan::new(&interface, &declared, tokenizer, &settings)?, reference.as_mut());
         // libtorch's threads wait for each other after every operator, so they lose more than the writing would take.
         let mut export = export()?;
+        settings.has_long_ragged_cases = export.parts.iter().any(|part| part.has_operator("Loop"));
+        let check = LiveCheck::new(Plan::new(&interface, &declared, tokenizer, &settings)?, reference.as_mut());
         // Each case has other sizes, and can use the memory of the results that were compared before it.
         let runtime = runtime.without_arena();
         super::bind_outputs(&mut export, &interface, report)?;
@@ -87,10 +88,11 @@ fn runtime_for_early_load(subject: Subject<'_>, settings: &Settings) -> Option<R
     if bytes <= SMALL_EXPORT_BYTES {
         return Some(runtime.clone());
     }
-    let has_few_calls = settings.samples.is_none() && !export.has_cache();
+    // A merged decoder would pack each matrix twice, once for each branch.
+    let is_packing_costly = export.has_encoder() || (bytes > LARGE_EXPORT_BYTES && !export.has_cache());
     // In a smaller type, packing may choose other kernels.
     let is_plain = precisions.whole == Precision::Fp32 && export.parts.iter().all(Part::is_by_lockstep);
-    if bytes > LARGE_EXPORT_BYTES && has_few_calls && is_plain && runtime.is_on_cpu() {
+    if is_packing_costly && settings.samples.is_none() && is_plain && runtime.is_on_cpu() {
         tracing::info!("ONNX Runtime keeps no packed copy of the weights");
         return Some(runtime.without_packed_weights());
     }

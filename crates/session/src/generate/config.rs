@@ -149,6 +149,10 @@ impl Generation {
         })
     }
 
+    pub fn samples(&self) -> bool {
+        matches!(self.search, Search::Single(sampling) if !sampling.is_greedy())
+    }
+
     /// The limit that the settings put on what follows `start_length` tokens, if any.
     pub fn max_new_tokens(&self, start_length: usize) -> Result<Option<usize>> {
         match (self.max_new_tokens, self.max_length) {

@@ -20,20 +20,22 @@ use processors::Prompt;
 use sampling::Sampling;
 
 impl Generation {
-    /// Passes up to `max_new_tokens` to `emit`, a stop token aside. Beams give them all at the end.
+    /// Passes up to `max_new_tokens` to `emit`, a stop token aside. Beams give them all at the end. `start` is what
+    /// [`Self::start`] gives for `ids`.
     pub fn run(
         &self,
         export: &Export,
         backend: &mut dyn Backend,
         ids: &[u32],
+        start: &[u32],
         max_new_tokens: usize,
         emit: &mut dyn FnMut(u32) -> Result<()>,
     ) -> Result<()> {
         if max_new_tokens == 0 {
             return Ok(());
         }
-        let (interface, start) = (export.interface(), self.start(export, ids)?);
-        let prompt = Prompt { ids, start: &start, max_new_tokens, eos: &self.eos };
+        let interface = export.interface();
+        let prompt = Prompt { ids, start, max_new_tokens, eos: &self.eos };
         let mut decoder = Decoder::start(&interface, backend, prompt)?;
         match &self.search {
             Search::Single(sampling) => self.run_single(&mut decoder, prompt, sampling, emit),

@@ -222,9 +222,7 @@ impl<'a> Plan<'a> {
 
     /// The first token of a decoder after an encoder, for each of `rows`.
     pub(super) fn decoder_start(&self, rows: usize) -> Result<TokenBatch> {
-        let facts = &self.interface.facts;
-        let start = facts.decoder_start_token.filter(|&id| (id as usize) < facts.vocabulary).unwrap_or(0);
-        TokenBatch::new(vec![TokenRow::new(&[start], &[]); rows])
+        TokenBatch::new(vec![TokenRow::new(&[self.interface.facts.first_decoder_token()], &[]); rows])
     }
 
     /// Segments that the model does not have become its last.
