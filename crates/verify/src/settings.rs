@@ -22,8 +22,8 @@ pub struct Settings {
     pub skip: Vec<CaseKind>,
     /// The most tokens in a built-in case.
     pub longest: usize,
-    /// Adds long, ragged batches, for an export that may compute those another way.
-    pub has_long_ragged_cases: bool,
+    /// Adds long batches, ragged and unpadded, for an export that may compute each of those in a way of its own.
+    pub has_cases_for_each_branch: bool,
     pub seed: u64,
     pub texts: Vec<String>,
     pub samples: Option<Samples>,
@@ -87,7 +87,7 @@ impl Default for Settings {
             output_tolerances: BTreeMap::new(),
             skip: Vec::new(),
             longest: 512,
-            has_long_ragged_cases: false,
+            has_cases_for_each_branch: false,
             seed: 0,
             texts: Vec::new(),
             samples: None,

@@ -223,7 +223,7 @@ impl CheckOptions {
             output_tolerances: self.tolerances.iter().cloned().collect(),
             skip: self.skip.clone(),
             longest: self.longest.unwrap_or(Settings::default().longest),
-            has_long_ragged_cases: false,
+            has_cases_for_each_branch: false,
             seed: self.seed,
             texts: self.texts.clone(),
             samples,

@@ -49,7 +49,7 @@ impl Proof<'_> {
         let tables = reference.tables()?;
         // libtorch's threads wait for each other after every operator, so they lose more than the writing would take.
         let mut export = export()?;
-        settings.has_long_ragged_cases = export.parts.iter().any(|part| part.has_operator("Loop"));
+        settings.has_cases_for_each_branch = export.parts.iter().any(|part| part.has_operator("Loop"));
         let check = LiveCheck::new(Plan::new(&interface, &declared, tokenizer, &settings)?, reference.as_mut());
         // Each case has other sizes, and can use the memory of the results that were compared before it.
         let runtime = runtime.without_arena();

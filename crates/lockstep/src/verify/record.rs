@@ -143,7 +143,7 @@ impl<'a> Recorder<'a> {
                 .with_hint("name a new file, such as baseline.safetensors"));
         }
         // It may be held against any export.
-        let settings = Settings { has_long_ragged_cases: true, ..options.settings(model.source.progress)? };
+        let settings = Settings { has_cases_for_each_branch: true, ..options.settings(model.source.progress)? };
         if settings.min_share.is_some() || !settings.bounds.is_empty() {
             return Err(Error::input("a recording holds no gates").with_hint("pass them to `lockstep verify`"));
         }

@@ -6,7 +6,6 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-
 use crate::mock_hub::{Hub, Reply, Request, WEIGHTS, file_reply, sha256};
 use crate::support::{contents, expect};
 

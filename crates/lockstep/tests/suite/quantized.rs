@@ -2,6 +2,7 @@
 
 use lockstep::{CheckOptions, ExportOptions, Model, Precision};
 use lockstep_interface::{Backend, Stage, TokenBatch, TokenRow};
+use lockstep_onnx::proto::Graph;
 use lockstep_session::{Export, Part};
 use ndarray::Axis;
 
@@ -191,4 +192,37 @@ fn a_loop_over_rows_that_ignores_the_mask_fails() {
     for reference in ["model", "baseline.safetensors"] {
         assert!(sandbox.run(1, &format!("verify {reference} out")).stdout.contains("a long row beside a short one"));
     }
+}
+
+#[test]
+fn a_branch_of_attention_that_is_wrong_only_past_128_tokens_fails() {
+    let has = |graph: &Graph, operator: &str| graph.node.iter().any(|node| node.op_type == operator);
+    let is_unmasked = |graph: &Graph| has(graph, "Softmax") && !has(graph, "Add");
+    let is_loop_body = |graph: &Graph| has(graph, "Pad");
+    let branches: [(&dyn Fn(&Graph) -> bool, _); 2] =
+        [(&is_unmasked, "the longest text without a gap"), (&is_loop_body, "a long row beside a short one")];
+    let sandbox = Sandbox::with_model("models/bert");
+    sandbox.run(0, "record model baseline.safetensors");
+    for (is_spoiled, case) in branches {
+        sandbox.run(0, "convert model out --optimize --no-verify --force");
+        patch::edit_model(&sandbox.path("out/model.onnx"), |model| {
+            model.graph.as_mut().unwrap().edit_with_subgraphs(&mut |graph| {
+                if is_spoiled(graph) {
+                    negate_scores_past_128_keys(graph);
+                }
+            });
+        });
+        for reference in ["model", "baseline.safetensors"] {
+            assert!(sandbox.run(1, &format!("verify {reference} out")).stdout.contains(case), "{case}");
+        }
+    }
+}
+
+fn negate_scores_past_128_keys(graph: &mut Graph) {
+    let place = graph.node.iter().position(|node| node.op_type == "Softmax").unwrap();
+    let mut from_softmax = graph.node.split_off(place);
+    let (mut patch, scores) = (patch::Patch(graph), &mut from_softmax[0].input[0]);
+    let (is_long, negated) = (patch.is_longer(scores, 3, 128), patch.op("Neg", &[scores]));
+    *scores = patch.op("Where", &[&is_long, &negated, scores]);
+    graph.node.extend(from_softmax);
 }

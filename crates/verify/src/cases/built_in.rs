@@ -73,7 +73,7 @@ impl<'p> BuiltIn<'p> {
         all.add_segments()?;
         all.add_padded()?;
         all.add_long_padding()?;
-        all.add_long_and_ragged()?;
+        all.add_for_each_branch()?;
         all.add_positions()?;
         all.add_generation()?;
         all.add_longest()?;
@@ -209,18 +209,31 @@ impl<'p> BuiltIn<'p> {
         Ok(())
     }
 
-    /// Each is the smallest batch in which an optimized export attends row by row.
-    fn add_long_and_ragged(&mut self) -> Result<()> {
-        if !self.plan.settings.has_long_ragged_cases || self.plan.longest() < MIN_COLUMNS_FOR_ROWS {
+    /// An optimized export attends row by row in a long, ragged batch, and without a mask in an unpadded one. Each way
+    /// is tried at the greatest length, and the first also at its least.
+    fn add_for_each_branch(&mut self) -> Result<()> {
+        let (plan, longest) = (self.plan, self.plan.longest());
+        if !plan.settings.has_cases_for_each_branch {
             return Ok(());
         }
+        let is_bidirectional = !plan.interface.task.generates() || plan.interface.has_encoder();
+        if is_bidirectional && plan.allows(CaseKind::Holes) {
+            let mut rows = self.sentences(&[FERRY])?;
+            self.stretch(&mut rows[0], longest);
+            self.add(Draft::new("the longest text without a gap", CaseKind::Longest, rows))?;
+        }
+        let never_loops = longest < MIN_COLUMNS_FOR_ROWS || (plan.interface.has_cache() && !is_bidirectional);
+        if never_loops {
+            return Ok(());
+        }
+        let long = if plan.allows(CaseKind::Longest) { longest } else { MIN_COLUMNS_FOR_ROWS };
         let sides = [
-            ("a long row beside a short one", CaseKind::RightPadding),
-            ("a long row beside a short one that is padded on the left", CaseKind::LeftPadding),
+            ("a long row beside a short one", CaseKind::RightPadding, long),
+            ("a long row beside a short one that is padded on the left", CaseKind::LeftPadding, MIN_COLUMNS_FOR_ROWS),
         ];
-        for (name, kind) in sides {
+        for (name, kind, length) in sides {
             let mut rows = self.sentences(&[FILM, SOUP])?;
-            self.stretch(&mut rows[0], MIN_COLUMNS_FOR_ROWS);
+            self.stretch(&mut rows[0], length);
             if self.plan.allows(CaseKind::Holes) {
                 rows[0].attention_mask[RAGGED_TOKENS..2 * RAGGED_TOKENS].fill(0);
             }
