@@ -100,8 +100,9 @@ impl<'a> LiveCheck<'a> {
         Ok(self.run_reference(slice::from_mut(case), arithmetic)?.into_iter().flatten().collect())
     }
 
-    /// Measures a case against the `expected` result of a fast run. What fails that way gets the reference's plain f32,
-    /// which then takes the place of `expected`, and what is still beyond the tolerance its f64 too.
+    /// Measures a case against the `expected` result of a fast run. What fails that way, and by more than the first
+    /// case's rounding explains, gets the reference's plain f32, which then takes the place of `expected`. What is
+    /// still beyond the tolerance gets its f64 too.
     pub(crate) fn compare(
         &mut self,
         findings: &mut Findings<'a>,
@@ -117,14 +118,17 @@ impl<'a> LiveCheck<'a> {
             return Ok(outcomes);
         }
 
+        if self.may_be_rounding(findings, &outcomes) && !self.has_rounding_baseline {
+            self.add_rounding_baseline(findings)?;
+            if findings.all_pass(&outcomes) {
+                return Ok(outcomes);
+            }
+        }
+
         tracing::info!("{} does not pass at once, so the reference computes it again without shortcuts", case.name);
         *expected = self.run_case(case, Arithmetic::Single)?;
         let outcomes = self.measure_steps(findings, case, expected, actual, None)?;
-        let is_beyond_tolerance = |outcome: &Outcome<'_>| {
-            matches!(findings.rule(outcome.stage, outcome.port), Rule::Elementwise(_))
-                && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
-        };
-        if !outcomes.iter().any(is_beyond_tolerance) || self.reference.abilities().rerun.is_none() {
+        if !self.may_be_rounding(findings, &outcomes) {
             return Ok(outcomes);
         }
 
@@ -138,6 +142,15 @@ impl<'a> LiveCheck<'a> {
         }
         self.add_rounding_of_rows_alone(findings, case, &mut outcomes)?;
         Ok(outcomes)
+    }
+
+    /// Whether elements are beyond a tolerance, and the reference can tell how it rounds.
+    fn may_be_rounding(&self, findings: &Findings<'a>, outcomes: &[Outcome<'a>]) -> bool {
+        let is_beyond_tolerance = |outcome: &Outcome<'_>| {
+            matches!(findings.rule(outcome.stage, outcome.port), Rule::Elementwise(_))
+                && outcome.measured.as_ref().is_ok_and(|found| found.differences.beyond > 0)
+        };
+        outcomes.iter().any(is_beyond_tolerance) && self.reference.abilities().rerun.is_some()
     }
 
     pub(crate) fn measure_steps(

@@ -7,7 +7,7 @@ use lockstep_session::Part;
 use crate::cases::{Step, next_tokens};
 use crate::gates::GREEDY_CONTINUATION;
 use crate::judge::{self, Baseline, Judgement, Loss, ROUNDING_FACTOR, Rule, Verdict};
-use crate::measure::{Differences, Measurement};
+use crate::measure::{Differences, Measurement, Rounding};
 use crate::report::{self, CaseReport, Figure, OutputReport, Report, WorstElement};
 use crate::{Case, CaseKind, Settings, Subject};
 
@@ -356,7 +356,8 @@ impl<'a> Totals<'a> {
         self.lowest_agreement = self.lowest_agreement.into_iter().chain(found.decisions.agreement()).reduce(f64::min);
 
         let unexplained = judge::first_unexplained_row(found, self.baseline);
-        let rounding = unexplained.map_or(found.rounding(), |row| found.rows[row].rounding);
+        let distances = found.rows.iter().filter_map(|row| judge::distances_from_exact(row, self.baseline));
+        let rounding = unexplained.map_or(distances.reduce(Rounding::merge), |row| found.rows[row].rounding);
         if let Some(rounding) = rounding.filter(|_| found.differences.beyond > 0 && !is_lossy) {
             let explains = unexplained.is_none();
             let new = report::Rounding { onnx: rounding.export, reference: rounding.reference, explains };

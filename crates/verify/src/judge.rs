@@ -37,11 +37,21 @@ pub struct Budget {
     pub layer_cosine: f64,
     /// How far the norm may be off, as a share of the reference's.
     pub norm: f64,
-    /// Whether an unusual input is held only to the limit for a row, and that as a whole. On random tokens and odd
-    /// masks, rounding alone may change a row beyond recognition.
-    pub spares_unusual_inputs: bool,
+    pub unusual_inputs: UnusualInputs,
     /// The share of clear decisions, and of samples, on which both sides must agree.
     pub agreement: f64,
+}
+
+/// What a built-in case other than the first is held to. On random tokens and odd masks, rounding alone may change a
+/// row beyond recognition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnusualInputs {
+    /// All of the budget.
+    InFull,
+    /// The cosine and the norm of each call as a whole, but no row or decision.
+    ByCall,
+    /// The limit for a row, and that for each call as a whole.
+    Loosely,
 }
 
 /// What the reference gave for an output in the first case, a short text, and in the other built-in ones.
@@ -87,7 +97,7 @@ impl Rule {
     /// Unusual inputs are there to find faults, and in a graph that has passed them in fp32 there are none.
     pub fn for_proven_graph(self) -> Self {
         match self {
-            Self::Lossy(budget) => Self::Lossy(Budget { spares_unusual_inputs: true, ..budget }),
+            Self::Lossy(budget) => Self::Lossy(Budget { unusual_inputs: UnusualInputs::Loosely, ..budget }),
             Self::Elementwise(_) => self,
         }
     }
@@ -95,14 +105,18 @@ impl Rule {
     pub fn in_words(&self, precision: Precision) -> String {
         let percent = |share: f64| with_digits(100.0 * share, 3);
         match self {
-            Self::Lossy(Budget { cosine, layer_cosine, norm, agreement, spares_unusual_inputs }) => format!(
+            Self::Lossy(Budget { cosine, layer_cosine, norm, agreement, unusual_inputs }) => format!(
                 "the {precision} rule asks for a cosine of at least {cosine} ({layer_cosine} for a cache or a layer) \
                  and a norm within {0}%, or of a few numbers an error within {0}%; for no row to be off by over {1}%; \
                  and for {2}% of clear decisions to agree{3}",
                 percent(*norm),
                 number(100.0 * ROW_FACTOR * error_at(*cosine)),
                 percent(*agreement),
-                if *spares_unusual_inputs { "; an unusual case as a whole need only be as near as a row" } else { "" }
+                match unusual_inputs {
+                    UnusualInputs::InFull => "",
+                    UnusualInputs::ByCall => "; of an unusual case, only the cosine and the norm count",
+                    UnusualInputs::Loosely => "; an unusual case as a whole need only be as near as a row",
+                }
             ),
             Self::Elementwise(tolerance) => format!(
                 "each element is within {} + {} × |reference|{}",
@@ -122,19 +136,23 @@ impl Budget {
                 cosine: 0.9995,
                 layer_cosine: 0.999,
                 norm: 0.01,
-                spares_unusual_inputs: false,
+                unusual_inputs: UnusualInputs::InFull,
                 agreement: 0.99,
             }),
             Precision::Int8 => Some(Self {
                 cosine: 0.95,
                 layer_cosine: 0.85,
                 norm: 0.15,
-                spares_unusual_inputs: false,
+                unusual_inputs: UnusualInputs::InFull,
                 agreement: 0.9,
             }),
-            Precision::Int4 => {
-                Some(Self { cosine: 0.85, layer_cosine: 0.7, norm: 0.3, spares_unusual_inputs: true, agreement: 0.75 })
-            }
+            Precision::Int4 => Some(Self {
+                cosine: 0.85,
+                layer_cosine: 0.7,
+                norm: 0.3,
+                unusual_inputs: UnusualInputs::ByCall,
+                agreement: 0.75,
+            }),
         }
     }
 }
@@ -189,10 +207,17 @@ pub fn first_unexplained_row(found: &Measurement, baseline: Baseline) -> Option<
 
 /// Each row has an allowance of its own, so that one which rounds badly excuses no other.
 fn rounding(row: &RowMeasurement, baseline: Baseline) -> Option<Figure> {
-    let Rounding { export, reference } = row.rounding?;
+    let Rounding { export, reference } = distances_from_exact(row, baseline)?;
     let ceiling = ROUNDING_CEILING * row.moments.reference_size().max(baseline.size);
     let allowance = ROUNDING_FACTOR * reference.max(baseline.rounding);
     Some(Figure::new(Criterion::Rounding, export, allowance.min(ceiling)))
+}
+
+/// A row that has not run in f64 is taken to round as the first case does. Were it to round worse, its allowance would
+/// grow by more than its distance could, so what passes this way needs no such run.
+pub fn distances_from_exact(row: &RowMeasurement, baseline: Baseline) -> Option<Rounding> {
+    let estimate = Rounding { export: row.largest_beyond + baseline.rounding, reference: baseline.rounding };
+    row.rounding.or((baseline.rounding > 0.0).then_some(estimate))
 }
 
 /// All must hold.
@@ -204,11 +229,13 @@ fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Ba
         error => error / size(port, moments, usual_size),
     };
     let row_limit = ROW_FACTOR * error_at(least_cosine);
-    if budget.spares_unusual_inputs && found.is_unusual_input {
-        return vec![Figure::new(Criterion::Error, error(&found.moments()), row_limit)];
-    }
+    let strictness = if found.is_unusual_input { budget.unusual_inputs } else { UnusualInputs::InFull };
     let rows = found.rows.iter().map(|row| Figure::new(Criterion::RowError, error(&row.moments), row_limit));
-    let mut figures: Vec<_> = rows.collect();
+    let mut figures = match strictness {
+        UnusualInputs::InFull => rows.collect(),
+        UnusualInputs::ByCall => Vec::new(),
+        UnusualInputs::Loosely => return vec![Figure::new(Criterion::Error, error(&found.moments()), row_limit)],
+    };
     // Which samples share a batch is an accident. Their decisions are counted over the whole file.
     if found.is_batch_of_samples {
         return figures;
@@ -223,7 +250,8 @@ fn lossy_figures(port: &Port, budget: &Budget, found: &Measurement, baseline: Ba
     } else {
         figures.extend([cosine, norm]);
     }
-    figures.extend(found.decisions.agreement().map(|share| Figure::new(Criterion::Decisions, share, budget.agreement)));
+    let agreement = found.decisions.agreement().filter(|_| strictness == UnusualInputs::InFull);
+    figures.extend(agreement.map(|share| Figure::new(Criterion::Decisions, share, budget.agreement)));
     figures
 }
 
@@ -321,6 +349,16 @@ mod tests {
     }
 
     #[test]
+    fn without_a_run_in_f64_a_row_passes_only_within_the_first_cases_rounding() {
+        let baseline = Baseline { size: 1.0, rounding: 1e-4, range: 1.0 };
+        let of = |largest_beyond| {
+            let rows = vec![RowMeasurement { beyond: 1, largest_beyond, ..Default::default() }];
+            first_unexplained_row(&Measurement { rows, ..Default::default() }, baseline)
+        };
+        assert_eq!((of(6.9e-4), of(7.1e-4)), (None, Some(0)));
+    }
+
+    #[test]
     fn a_row_that_rounds_badly_excuses_no_other() {
         let found = verdict(Meaning::Hidden, DEFAULT, &[&[1.003], &[1.003]], &[&[1.001], &[1.0]], &[&[1.0], &[1.0]]);
         assert_eq!(found, Verdict::Fails);
@@ -379,6 +417,17 @@ mod tests {
         };
         assert_eq!(of([-0.5, 0.5], [0.8, -0.8]), Verdict::Passes);
         assert_eq!(of([0.0, 0.0], [4.0, -4.0]), Verdict::Fails);
+    }
+
+    #[test]
+    fn in_int4_an_unusual_input_keeps_its_cosine_unless_the_graph_is_proven() {
+        let (axes, meaning) = (vec![Axis::Batch, Axis::Fixed(2)], Meaning::Hidden);
+        let port = Port { name: "y".into(), dtype: Dtype::Float, axes, meaning, mask: None, required: true };
+        let rows = vec![RowMeasurement { moments: Moments::of(&[0.8, 0.6], &[1.0, 0.0], false), ..Default::default() }];
+        let found = Measurement { rows, is_unusual_input: true, ..Default::default() };
+        let rule = Rule::of(Tolerance::default(), Precision::Int4);
+        assert_eq!(judge(&port, &rule, &found, Baseline::default()).verdict, Verdict::Fails);
+        assert_eq!(judge(&port, &rule.for_proven_graph(), &found, Baseline::default()).verdict, Verdict::Passes);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Finds out how badly the reference itself rounds, where its first runs in f32 and f64 do not explain a difference.
+//! Finds out how badly the reference itself rounds: in the first case, and in a row that runs alone.
 
 use lockstep_error::Result;
 use lockstep_interface::Arithmetic;

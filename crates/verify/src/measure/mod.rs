@@ -43,6 +43,8 @@ pub struct Measurement {
 pub struct RowMeasurement {
     /// How many elements are beyond the tolerance.
     pub beyond: u64,
+    /// The largest difference among those.
+    pub largest_beyond: f64,
     pub moments: Moments,
     /// Nothing unless the reference also ran in f64.
     pub rounding: Option<Rounding>,
@@ -79,7 +81,8 @@ impl Comparison<'_> {
             let beyond = found.differences.add(export, reference, range.start, tolerance);
             let moments = Moments::of(export, reference, self.port.meaning == Meaning::SoftmaxLogits);
             let rounding = exact.map(|exact| Rounding::of(export, reference, &exact[range.clone()], tolerance));
-            found.row_mut(*row).merge(RowMeasurement { beyond, moments, rounding });
+            let largest_beyond = if beyond > 0 { largest_beyond(export, reference, tolerance) } else { 0.0 };
+            found.row_mut(*row).merge(RowMeasurement { beyond, largest_beyond, moments, rounding });
         }
         found
     }
@@ -115,6 +118,7 @@ impl Measurement {
 impl RowMeasurement {
     fn merge(&mut self, other: Self) {
         self.beyond += other.beyond;
+        self.largest_beyond = self.largest_beyond.max(other.largest_beyond);
         self.moments = self.moments.merge(other.moments);
         self.rounding = self.rounding.into_iter().chain(other.rounding).reduce(Rounding::merge);
     }
@@ -140,6 +144,11 @@ impl Rounding {
     pub fn merge(self, other: Self) -> Self {
         Self { export: self.export.max(other.export), reference: self.reference.max(other.reference) }
     }
+}
+
+fn largest_beyond(export: &[f32], reference: &[f32], tolerance: Tolerance) -> f64 {
+    let beyond = export.iter().zip(reference).filter(|(export, reference)| !tolerance.admits(**export, **reference));
+    beyond.map(|(&export, &reference)| (f64::from(export) - f64::from(reference)).abs()).fold(0.0, f64::max)
 }
 
 pub fn unravel(mut flat: usize, shape: &[usize]) -> Vec<usize> {
