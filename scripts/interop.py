@@ -19,12 +19,16 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import optimum.onnxruntime as optimum
+import torch
 import transformers as hf
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import SentenceTransformer, SparseEncoder
+from sentence_transformers.models import Dense, Transformer
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GENERATOR, TRANSLATOR = "distilbert/distilgpt2", "google-t5/t5-small"
+MASKED_LM = "distilbert/distilbert-base-uncased"
+TINY_MARIAN = str(Path(__file__).parent.parent / "testdata/models/marian")
 TEXTS = ["translate English to German: The night ferry is late.", "Nobody enjoyed the soup."]
 TRANSFORMERS_JS = "@huggingface/transformers@4"
 
@@ -54,10 +58,19 @@ class Interop:
         self.lockstep, self.target, self.work, self.failures = lockstep, target, work, 0
 
     def export(self, model: str, *flags: str) -> Path:
-        out = self.work / "-".join([model.split("/")[1], *(flag.strip("-") for flag in flags)])
+        out = self.work / "-".join([Path(model).name, "export", *(flag.strip("-") for flag in flags)])
         if not out.exists():
             subprocess.run([self.lockstep, "convert", model, out, "--no-verify", "--quiet", *flags], check=True)
         return out
+
+    def marian(self) -> str:
+        """With random weights. optimum needs as many heads in the decoder as in the encoder."""
+        folder = self.work / "marian"
+        torch.manual_seed(0)
+        config = hf.AutoConfig.from_pretrained(TINY_MARIAN, decoder_attention_heads=4, init_std=0.5)
+        hf.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+        hf.AutoTokenizer.from_pretrained(TINY_MARIAN).save_pretrained(folder)
+        return str(folder)
 
     def hold(self, name: str, actual: Callable[[], Any], expected: Any) -> None:
         try:
@@ -74,15 +87,16 @@ class Interop:
             ("ForSequenceClassification", CLASSIFIER, first_output),
             ("ForTokenClassification", "dslim/bert-base-NER", first_output),
             ("ForQuestionAnswering", "distilbert/distilbert-base-cased-distilled-squad", first_output),
-            ("ForMaskedLM", "distilbert/distilbert-base-uncased", first_output),
+            ("ForMaskedLM", MASKED_LM, first_output),
             ("ForFeatureExtraction", EMBEDDER, first_output),
             ("ForCausalLM", GENERATOR, continuation),
             ("ForSeq2SeqLM", TRANSLATOR, continuation),
+            ("ForSeq2SeqLM", self.marian(), continuation),
         ]:
             task = ["--task", "feature-extraction"] if kind == "ForFeatureExtraction" else []
             actual = partial(result, getattr(optimum, f"ORTModel{kind}"), self.export(model, *task, *flags))
             expected = result(getattr(hf, f"AutoModel{kind}", hf.AutoModel), model)
-            self.hold(f"optimum ORTModel{kind} {' '.join(flags)}", actual, expected)
+            self.hold(f"optimum ORTModel{kind} {Path(model).name} {' '.join(flags)}", actual, expected)
 
     def in_sentence_transformers(self, *flags: str) -> None:
         export = str(self.export(EMBEDDER, "--layout", "hub", *flags))
@@ -92,6 +106,37 @@ class Interop:
             return SentenceTransformer(export, backend="onnx", model_kwargs={"export": False}).encode(TEXTS)
 
         self.hold(f"sentence-transformers {' '.join(flags)}", actual, embeddings())
+
+    def sparse(self, *flags: str) -> None:
+        source, model = str(self.work / "splade"), SparseEncoder(MASKED_LM)
+        model.save(source)
+        expected = model.encode(TEXTS, convert_to_sparse_tensor=False)
+        export = str(self.export(source, "--task", "fill-mask", "--layout", "hub", *flags))
+
+        def actual() -> Any:
+            served = SparseEncoder(export, backend="onnx", model_kwargs={"export": False})
+            return served.encode(TEXTS, convert_to_sparse_tensor=False)
+
+        self.hold(f"sentence-transformers SparseEncoder {' '.join(flags)}", actual, expected)
+
+    def late_interaction(self, *flags: str) -> None:
+        """A folder as PyLate saves it, with a random projection."""
+        torch.manual_seed(0)
+        source, trunk = self.work / "colbert", Transformer(EMBEDDER)
+        dense = Dense(trunk.get_word_embedding_dimension(), 32, bias=False, activation_function=torch.nn.Identity())
+        SentenceTransformer(modules=[trunk, dense]).save(str(source), create_model_card=False)
+        (source / "config_sentence_transformers.json").write_text(json.dumps({"model_type": "ColBERT"}))
+        vectors = dense.linear(trunk(dict(tokens(EMBEDDER, TEXTS[:1])))["token_embeddings"]).detach()
+
+        export = self.export(str(source), "--layout", "hub", *flags)
+        actual = partial(
+            output_of, "node", self.target / "node/interop.mjs", "late-interaction", export, json.dumps(TEXTS)
+        )
+        self.hold(
+            f"transformers.js late interaction {' '.join(flags)}",
+            actual,
+            torch.nn.functional.normalize(vectors, dim=-1),
+        )
 
     def in_transformers_js(self, *flags: str) -> None:
         scores = first_output(hf.AutoModelForSequenceClassification, CLASSIFIER).softmax(1).amax(1)
@@ -131,6 +176,8 @@ def main(lockstep: str, target: Path) -> None:
             interop.in_optimum(*flags)
             interop.in_sentence_transformers(*flags)
             interop.in_transformers_js(*flags)
+            interop.sparse(*flags)
+            interop.late_interaction(*flags)
             interop.in_rust(*flags)
     sys.exit(interop.failures > 0)
 

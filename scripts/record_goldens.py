@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers
 
-from goldens import checkpoints, config_keys, models, samples, vocabularies
+from goldens import checkpoints, config_keys, models, retrieval, samples, translators, vocabularies, xlnet
 
 TESTDATA = Path(__file__).parent.parent / "testdata"
 
@@ -24,9 +24,12 @@ def main() -> None:
         models.write_family(family, tokenizer, home, TESTDATA / "variants")
         config_keys.write(family, home)
     models.write_sentence_models(TESTDATA / "variants/bert-feature-extraction", TESTDATA)
+    retrieval.write(TESTDATA)
+    xlnet.write(TESTDATA)
     checkpoints.write_formats(TESTDATA / "checkpoints", TESTDATA / "models/bert")
     checkpoints.write_adapters(TESTDATA)
     samples.write(TESTDATA)
+    translators.write(TESTDATA)
 
 
 if __name__ == "__main__":

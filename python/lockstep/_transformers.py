@@ -9,9 +9,13 @@ from typing import Any
 from ._channel import Message, Tensors
 
 PACKAGES = ("transformers", "sentence_transformers")
+SENTENCE_CLASSES = ("SentenceTransformer", "SparseEncoder", "MultiVectorEncoder", "CrossEncoder")
 PAST = "past_key_values."
+MEMS = "mems."
 # An export may have these where the model has no use for them.
 OPTIONAL_INPUTS = ("attention_mask", "token_type_ids", "position_ids")
+# Their decoders need inputs of their own, so their features are the encoder's.
+ENCODER_ALONE = ("MarianModel", "M2M100Model")
 
 
 def library() -> Any:
@@ -27,7 +31,7 @@ def is_instance(value: object, package: str, name: str) -> bool:
 
 
 def is_sentence_model(module: object) -> bool:
-    return is_instance(module, "sentence_transformers", "SentenceTransformer")
+    return any(is_instance(module, "sentence_transformers", name) for name in SENTENCE_CLASSES)
 
 
 def load(source: Message) -> tuple[Any, Message]:
@@ -38,10 +42,13 @@ def load(source: Message) -> tuple[Any, Message]:
     options = {"trust_remote_code": source["trust_remote_code"], "revision": source["revision"]}
     model_options = {"dtype": "float32"} | ({"attn_implementation": "eager"} if source["eager_attention"] else {})
     if source["sentence_folder"] is not None:
-        from sentence_transformers import SentenceTransformer
+        import sentence_transformers
 
         options |= {"model_kwargs": model_options, "config_kwargs": source["overrides"]}
-        model = SentenceTransformer(source["sentence_folder"], device="cpu", **options)
+        model_class = getattr(sentence_transformers, source["sentence_class"])
+        model = model_class(source["sentence_folder"], device="cpu", **options)
+        if source["truncate_dim"] is not None:
+            model.truncate_dim = source["truncate_dim"]
         return model, {"missing_keys": [], "unexpected_keys": []}
 
     if source["overrides"] and not source["trust_remote_code"]:
@@ -107,13 +114,11 @@ def config_values(config: Any) -> Message:
 
 def forward(model: Any, request: Message, inputs: Tensors) -> Any:
     if is_sentence_model(model):
-        features = model(dict(inputs))
-        embedding = features["sentence_embedding"][..., : model.truncate_dim]
-        return {"token_embeddings": features["token_embeddings"], "sentence_embedding": embedding}
+        return sentence_outputs(model, inputs)
 
     past = {name.removeprefix(PAST): inputs.pop(name) for name in list(inputs) if name.startswith(PAST)}
     options = {f"output_{name}": True for name in request["extra_outputs"]} | {"return_dict": True}
-    if request["stage"] == "Encoder":
+    if request["stage"] == "Encoder" or (type(model).__name__ in ENCODER_ALONE and "decoder_input_ids" not in inputs):
         model = model.get_encoder()
     elif request["stage"] != "Whole":
         states = library().modeling_outputs.BaseModelOutput(last_hidden_state=inputs["encoder_hidden_states"])
@@ -123,6 +128,9 @@ def forward(model: Any, request: Message, inputs: Tensors) -> Any:
         inputs |= {"past_key_values": library().EncoderDecoderCache(*caches), "use_cache": True}
     elif request["gives_cache"]:
         inputs |= {"past_key_values": filled_cache(past, ""), "use_cache": True}
+    mems = [inputs.pop(f"{MEMS}{layer}") for layer in range(sum(name.startswith(MEMS) for name in inputs))]
+    if mems:
+        inputs |= {"mems": mems, "use_mems": True}
     if request["trunk_only"]:
         model = model.base_model
 
@@ -132,9 +140,48 @@ def forward(model: Any, request: Message, inputs: Tensors) -> Any:
     if "past_key_values" in inputs and "cache" in parameters:
         inputs["cache"] = inputs.pop("past_key_values")
     outputs = dict(model(**inputs, **options))
+    if mems:
+        outputs["new_mems"] = outputs.pop("mems")
     if request["last_logits"] and "logits" in outputs:
         outputs["logits"] = outputs["logits"][:, -1:]
     return outputs
+
+
+def sentence_outputs(model: Any, inputs: Tensors) -> Tensors:
+    if len(inputs.get("prompt_length", [])) > 1:
+        # It takes the first row's for all.
+        import torch
+
+        rows = [{name: value[[row]] for name, value in inputs.items()} for row in range(len(inputs["prompt_length"]))]
+        results = [sentence_outputs(model, row) for row in rows]
+        return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+    features = dict(inputs)
+    if is_instance(model[0], "sentence_transformers", "StaticEmbedding"):
+        # It takes all real tokens in one row, with the place where each text starts.
+        is_real = inputs["attention_mask"] != 0
+        lengths = is_real.sum(1)
+        features = {"input_ids": inputs["input_ids"][is_real], "offsets": lengths.cumsum(0) - lengths}
+    if is_instance(model, "sentence_transformers", "CrossEncoder"):
+        return {"logits": cross_encoder_scores(model, features)}
+    features = model(features)
+    end = getattr(model, "truncate_dim", None)
+    if "sentence_embedding" not in features:
+        vectors = features["token_embeddings"][..., :end]
+        return {"token_embeddings": vectors if end is None else vectors / vectors.norm(dim=-1, keepdim=True)}
+    has_tokens = "token_embeddings" in features and not is_instance(model, "sentence_transformers", "SparseEncoder")
+    tokens = {"token_embeddings": features["token_embeddings"]} if has_tokens else {}
+    return tokens | {"sentence_embedding": features["sentence_embedding"][..., :end]}
+
+
+def cross_encoder_scores(model: Any, features: Tensors) -> Any:
+    """It reads the last column, so each row is cut after its last real token."""
+    import torch
+
+    scores = []
+    for row, mask in enumerate(features["attention_mask"]):
+        end = int(mask.nonzero().max()) + 1 if mask.any() else 1
+        scores.append(model({name: value[row : row + 1, :end] for name, value in features.items()})["scores"])
+    return torch.cat(scores)
 
 
 def filled_cache(past: Tensors, attention: str) -> Any:

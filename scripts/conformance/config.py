@@ -47,6 +47,7 @@ ROPE_SETTINGS: dict[str, list[Settings]] = {
         {},
     ],
     "llama3": [TRAINED_ON | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}],
+    "longrope": [TRAINED_ON | {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 2.0, 4.0]}],
     "default": [{"rope_theta": 50.0}, {"partial_rotary_factor": 0.5}],
 }
 ROPES = [
@@ -67,6 +68,9 @@ VALUES: dict[str, list[Any]] = {
     "sliding_window|local_attention|attention_chunk_size": [6, None, 7, 1],
     "layer_types": [["sliding_attention", "full_attention"], ["chunked_attention"] * 2, ["sliding_attention"] * 2],
     "max_window_layers": [0, 1],
+    "no_rope_layers": [[0, 1], [0, 0], [1, 1, 0]],
+    ".*softcapping": [2.0],
+    "rope_local_base_freq": [50.0],
     # A model with no layers is not one that anybody converts.
     r".*_layers?": [1, 3, None],
     "num_labels": [3, 1],
@@ -103,13 +107,21 @@ COMPANIONS: dict[str, Settings] = {
     "layer_types": WINDOWED,
     "global_attn_every_n_layers": {"layer_types": ABSENT},
     "num_hidden_layers": {"layer_types": ABSENT},
+    "sliding_window_pattern": {"layer_types": ABSENT},
+    "no_rope_layer_interval": {"no_rope_layers": ABSENT, "layer_types": ABSENT},
     "conv_act": {"conv_kernel_size": 3},
     "conv_groups": {"conv_kernel_size": 3},
 }
 
+# transformers ignores these keys of a family's first checkpoints, and Lockstep holds the config to them.
+ORIGINAL_KEYS = {
+    "nomic_bert": {"activation_function", "layer_norm_epsilon", "n_embd", "n_head", "n_inner", "n_layer"},
+    "gte": {"position_embedding_type"},
+}
+
 
 def run(sweep: Sweep) -> None:
-    for family in tiny.FAMILIES:
+    for family in tiny.INSTALLED:
         if not sweep.wants("config", family):
             continue
         # Its modelling code is TorchScript that this torch no longer compiles.
@@ -156,7 +168,9 @@ class FamilySweep:
             change = dict.fromkeys(set(same) - NOT_SETTINGS, ABSENT)
             self.sweep.record([*self.path, "defaults"], change, trial(change, []))
         if self.sweep.wants(*self.path, "unread"):
-            self.sweep.run_unread(self.path, foreign_settings(known), trial)
+            self.sweep.run_unread(
+                self.path, foreign_settings(known | ORIGINAL_KEYS.get(self.config.model_type, set())), trial
+            )
 
     def change_key(self, key: str, classes: list[Any], known: set[str]) -> None:
         path = [*self.path, key]
@@ -268,7 +282,7 @@ def values_for(key: str, current: Any, source: str = "") -> list[Any]:
 def foreign_settings(known: set[str]) -> Settings:
     """The other families' keys, each with a value that would change that family."""
     settings: Settings = {"a_key_that_nothing_reads": 3}
-    for family in tiny.FAMILIES:
+    for family in tiny.INSTALLED:
         config = tiny.config_of(family)
         for key in sorted(declared_keys(family) - known):
             if is_setting(type(config), key):

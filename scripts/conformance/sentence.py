@@ -167,6 +167,9 @@ class SentenceSweep:
             texts = [f"--text={prompt}{text}" for text in TEXTS]
             rows = token_rows(self.sweep, folder, *texts, "--pad", "--max-length", limit)
             feed = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+            # Without its closing special token.
+            prompt_length = len(token_rows(self.sweep, folder, f"--text={prompt}")[0]["input_ids"]) - 1 if prompt else 0
+            feed["prompt_length"] = np.full(len(rows), prompt_length)
             return tiny.run_graph(export / "model.onnx", feed)
 
         return self.sweep.judge(names, expected, found)

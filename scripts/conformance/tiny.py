@@ -12,9 +12,13 @@ from conformance import keys
 from conformance.sweep import TESTDATA, Outputs, Settings, read_json
 
 FAMILIES = sorted(folder.name for folder in (TESTDATA / "models").iterdir())
+# transformers 4 lacks some.
+INSTALLED = [family for family in FAMILIES if family in hf.CONFIG_MAPPING]
 COMPARED = ["logits", "start_logits", "end_logits", "last_hidden_state"]
+# Near ties may order the beam head's indices either way.
+COMPARED += ["start_top_log_probs", "end_top_log_probs", "cls_logits"]
 # The others' tokenizers give no segments, whatever rows their tables have.
-SEGMENTED = ["albert", "bert", "deberta-v2", "electra", "xlnet"]
+SEGMENTED = ["albert", "bert", "deberta-v2", "electra", "nomic_bert", "xlnet"]
 # Longer than the windows and the buckets that the sweep sets.
 LENGTHS = [40, 23]
 # No special token has this id or a higher one.
@@ -35,6 +39,9 @@ def config_of(family: str) -> Any:
 def randomize(parameters: Any) -> None:
     """Fresh weights have zero biases and flat attention, which hides most mistakes."""
     for name, weight in parameters:
+        # Marian computes its sinusoids, and does not save them.
+        if not weight.requires_grad and "embed_positions" in name:
+            continue
         is_gain = weight.dim() == 1 and name.endswith("weight")
         weight.data.copy_(torch.randn_like(weight) * 0.2 + is_gain)
 
@@ -82,7 +89,9 @@ def run_model(model: Any, feed: Settings) -> Outputs:
     inputs = {name: torch.tensor(feed[name]) for name in ("input_ids", "attention_mask")}
     if feed["token_type_ids"].any():
         inputs["token_type_ids"] = torch.tensor(feed["token_type_ids"])
-    if any(type(module).__name__.endswith("ForConditionalGeneration") for module in model.modules()):
+    if type(model).__name__ in ("MarianModel", "M2M100Model"):
+        model = model.get_encoder()
+    if any(type(module).__name__.endswith(("ForConditionalGeneration", "MTModel")) for module in model.modules()):
         inputs["decoder_input_ids"] = torch.tensor(decoder_ids(feed))
     result = model.eval()(**inputs, return_dict=True)
     # T5's encoder follows the config's `return_dict`, whatever the call asks for.

@@ -41,7 +41,7 @@ VALUES: dict[str, list[Any]] = {
 
 def run(sweep: Sweep) -> None:
     seen = set()
-    for family in tiny.FAMILIES:
+    for family in tiny.INSTALLED:
         if sweep.wants("tokenizer", family):
             subject = TokenizerSweep(sweep, family)
             if type(subject.tokenizer) not in seen:
@@ -58,7 +58,7 @@ def save_tokenizer(sweep: Sweep, family: str, folder: Path) -> Any:
     # AutoTokenizer overrules the class that some families name.
     settings = source / "tokenizer_config.json"
     named = read_json(settings).get("tokenizer_class") if settings.exists() else None
-    loader = getattr(hf, f"{named}Fast") if named else hf.AutoTokenizer
+    loader = getattr(hf, f"{named}Fast", getattr(hf, named)) if named else hf.AutoTokenizer
     loader.from_pretrained(source).save_pretrained(folder)
     return hf.AutoTokenizer.from_pretrained(folder)
 

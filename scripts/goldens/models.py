@@ -1,5 +1,6 @@
 """A tiny checkpoint for each family, head and config branch."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -32,6 +33,8 @@ T5: Settings = {"d_model": WIDTH, "d_kv": 5, "d_ff": INNER + 8, "num_heads": 3, 
 T5 |= {"num_layers": LAYERS, "num_decoder_layers": 1}
 BART: Settings = {"d_model": WIDTH, "max_position_embeddings": POSITIONS, "encoder_layers": 1, "decoder_layers": 2}
 BART |= {"encoder_attention_heads": HEADS, "decoder_attention_heads": 3, "encoder_ffn_dim": 20, "decoder_ffn_dim": 14}
+GEMMA = LLAMA | {"head_dim": 8, "query_pre_attn_scalar": 12, "sliding_window": 6}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
 DEBERTA = BERT | {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["p2c", "c2p"]}
 DEBERTA |= {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
 
@@ -53,6 +56,8 @@ FAMILIES: dict[str, tuple[Settings, list[str]]] = {
     "mpnet": (BERT, ENCODER),
     "deberta-v2": (DEBERTA, ENCODER),
     "modernbert": (BERT | {"local_attention": 8}, ENCODER),
+    "nomic_bert": (BERT, [CLASSES, FEATURES, MASKS, TAGS]),
+    "gte": (BERT, [CLASSES, FEATURES, MASKS, TAGS]),
     "xlnet": (
         {"d_model": WIDTH, "n_head": HEADS, "d_inner": INNER, "n_layer": LAYERS},
         [CLASSES, FEATURES, "text-generation", TAGS, ANSWERS, CHOICES],
@@ -65,7 +70,13 @@ FAMILIES: dict[str, tuple[Settings, list[str]]] = {
     "mistral": (LLAMA | {"sliding_window": 5}, DECODER),
     "qwen2": (LLAMA, DECODER),
     "qwen3": (LLAMA | {"head_dim": 8}, DECODER),
+    "smollm3": (LLAMA | {"no_rope_layer_interval": 2}, DECODER),
+    "phi3": (LLAMA | {"original_max_position_embeddings": POSITIONS}, DECODER),
+    "gemma3_text": (GEMMA, DECODER),
     "bart": (BART, [SEQ2SEQ, FEATURES, CLASSES, ANSWERS]),
+    "mbart": (BART | {"decoder_start_token_id": 2}, [SEQ2SEQ, FEATURES, CLASSES, ANSWERS]),
+    "marian": (BART | {"decoder_start_token_id": 2, "scale_embedding": True}, [SEQ2SEQ, FEATURES]),
+    "m2m_100": (BART, [SEQ2SEQ, FEATURES]),
     "t5": (T5, [SEQ2SEQ, FEATURES]),
     "mt5": (T5, [SEQ2SEQ, FEATURES]),
 }
@@ -76,6 +87,11 @@ def rope(kind: str, **settings: Any) -> Settings:
 
 
 TRAINED: Settings = {"original_max_position_embeddings": 32}
+LONG: Settings = {"short_factor": [1.0, 1.1, 1.3, 1.4, 1.7, 2.0], "long_factor": [1.5, 2.0, 3.0, 3.5, 4.0, 7.0]}
+PARTIAL: Settings = {"hidden_size": 16 * HEADS, "rope_parameters": {"rope_type": "longrope", **LONG}, **TRAINED}
+PARTIAL["rope_parameters"] |= {"rope_theta": 500.0, "partial_rotary_factor": 0.75}
+BY_LAYER_TYPE: Settings = {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+BY_LAYER_TYPE |= {"full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0}}
 # family, name, task, config
 BRANCHES: list[tuple[str, str, str, Settings]] = [
     ("bert", "tanh-gelu", CLASSES, {"hidden_act": "gelu_fast", "layer_norm_eps": 1e-2, "num_labels": 1}),
@@ -115,6 +131,16 @@ BRANCHES: list[tuple[str, str, str, Settings]] = [
     ("qwen2", "yarn-zeros", FEATURES, rope("yarn", beta_fast=0, beta_slow=0, mscale=0, truncate=None, **TRAINED)),
     ("qwen3", "yarn-tuned", FEATURES, rope("yarn", beta_fast=4.0, truncate=False, attention_factor=1.3, **TRAINED)),
     ("qwen2", "window", CAUSAL, {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    ("llama", "longrope", FEATURES, rope("longrope", **LONG, **TRAINED)),
+    ("phi3", "partial-longrope", FEATURES, PARTIAL),
+    ("phi3", "partial-window", CAUSAL, {"head_dim": 8, "partial_rotary_factor": 0.5, "sliding_window": 5}),
+    ("smollm3", "window", CAUSAL, {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 5}),
+    ("smollm3", "biases", FEATURES, {"attention_bias": True, "mlp_bias": True}),
+    ("gemma3_text", "capped", CAUSAL, {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5}),
+    ("gemma3_text", "bidirectional", FEATURES, {"use_bidirectional_attention": True, "attention_bias": True}),
+    ("gemma3_text", "scaled-rope", FEATURES, {"rope_parameters": BY_LAYER_TYPE}),
+    ("nomic_bert", "native-names", MASKS, rope("linear") | {"hidden_act": "gelu"}),
+    ("gte", "native-names", MASKS, rope("linear") | {"type_vocab_size": 0}),
     ("bart", "scaled", SEQ2SEQ, {"scale_embedding": True, "activation_function": "relu"}),
     ("bart", "bidirectional", FEATURES, {"is_causal": False}),
     ("t5", "stated-gate", FEATURES, {"is_gated_act": True, "dense_act_fn": "silu"}),
@@ -142,6 +168,9 @@ def randomize(module: Any, seed: str) -> Any:
     buffers = [(name, value) for name, value in module.named_buffers() if name == "final_logits_bias"]
     with torch.no_grad():
         for name, weight in [*module.named_parameters(), *buffers]:
+            # Marian computes its sinusoids.
+            if not weight.requires_grad and "embed_positions" in name:
+                continue
             is_gain = weight.dim() == 1 and name.endswith("weight")
             weight.copy_((torch.randn_like(weight) * WIDTH**-0.5 + is_gain).half())
     return module.eval()
@@ -150,12 +179,15 @@ def randomize(module: Any, seed: str) -> Any:
 def build(family: str, task: str, settings: Settings, seed: str) -> Any:
     if task in LABELS and "num_labels" not in settings:
         settings = settings | {"id2label": dict(enumerate(LABELS[task]))}
-    config = hf.AutoConfig.for_model(family, **settings)
+    config = hf.AutoConfig.for_model(family, **copy.deepcopy(settings))
     is_encoder_alone = family in ("t5", "mt5") and task == FEATURES
     model_class = hf.AutoModelForTextEncoding if is_encoder_alone else CLASSES_OF[task]
     model = model_class.from_config(config, attn_implementation="eager")
     if family == "mt5" and task == SEQ2SEQ:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    if family == "marian" and task == FEATURES:
+        # This class does save its sinusoids, so they must fit fp16 too.
+        model.half().float()
     return randomize(model, seed)
 
 
@@ -167,8 +199,10 @@ def write_family(family: str, tokenizer: Any, home: Path, variants: Path) -> Non
     for name, task, changes in [*((task, task, {}) for task in tasks), *own]:
         folder = home if name == tasks[0] else variants / f"{family}-{name}"
         model = build(family, task, settings | changes, folder.name)
-        outputs.record_model(folder_made(folder), model, task, extras=name == FEATURES and family != "bart")
-        (model if folder == home else model.half()).save_pretrained(folder)
+        recorded = model.get_encoder() if family in ("marian", "m2m_100") and task == FEATURES else model
+        outputs.record_model(folder_made(folder), recorded, task, extras=name == FEATURES and "bart" not in family)
+        # transformers saves a family's tensors under the names that its first checkpoints have, unless told not to.
+        (model if folder == home else model.half()).save_pretrained(folder, save_original_format=name != "native-names")
         if folder != home:
             (folder / "generation_config.json").unlink(missing_ok=True)
 
@@ -183,10 +217,10 @@ def write_sentence_models(trunk: Path, testdata: Path) -> None:
     modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
     for spelling in ("new", "old"):
         folder = testdata / f"variants/bert-sentence-{spelling}"
-        with tempfile.TemporaryDirectory() as copy:
-            shutil.copytree(trunk, copy, dirs_exist_ok=True)
-            shutil.copy(testdata / "models/bert/vocab.txt", copy)
-            chain = [modules.Transformer(copy, max_seq_length=outputs.LONGEST), modules.Pooling(WIDTH, modes)]
+        with tempfile.TemporaryDirectory() as spare:
+            shutil.copytree(trunk, spare, dirs_exist_ok=True)
+            shutil.copy(testdata / "models/bert/vocab.txt", spare)
+            chain = [modules.Transformer(spare, max_seq_length=outputs.LONGEST), modules.Pooling(WIDTH, modes)]
         if spelling == "new":
             chain += [randomize(modules.Dense(6 * WIDTH, 7), "dense"), modules.Normalize()]
         model = SentenceTransformer(modules=chain, device="cpu", prompts={"query": "query: "}).float().eval()

@@ -12,8 +12,8 @@ Tensors = dict[str, Any]
 
 LONGEST = 140
 KEPT = 160
-SEGMENTED = ("bert", "xlnet", "albert", "electra")
-DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+SEGMENTED = ("bert", "xlnet", "albert", "electra", "nomic_bert")
+DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma3_text")
 SEQ2SEQ = "text2text-generation-with-past"
 
 
@@ -49,24 +49,26 @@ def inputs(config: Any, task: str, lengths: list[int], left: bool) -> Tensors:
 
 def comparable(name: str, value: Any, mask: Any, task: str, family: str) -> Any:
     """True where an element does not depend on padding that implementations disagree about."""
-    if task == SEQ2SEQ:
+    if task == SEQ2SEQ or name.startswith("new_mems") or name == "cls_logits":
         return torch.ones_like(value).bool()
     if name.startswith("attentions"):
         return mask[:, None, :, None].expand_as(value)
     if mask.dim() == 2 and value.shape[:2] == mask.shape and (value.dim() == 3 or name.endswith("_logits")):
         return mask.reshape(*mask.shape, *[1] * (value.dim() - 2)).expand_as(value)
     sighted = mask[..., 0] | (family not in ("deberta-v2", "modernbert"))
-    return (sighted if task == "multiple-choice" else sighted[:, None]).expand_as(value)
+    return sighted.reshape(*sighted.shape, *[1] * (value.dim() - sighted.dim())).expand_as(value)
 
 
 def record(folder: Path, config: Any, task: str, forward: Callable[[Tensors], Tensors]) -> None:
+    """`forward` may add to the inputs that it is given."""
     tensors: Tensors = {}
     shapes = {}
     for at, (lengths, left) in enumerate([([11, 4, 7], False), ([10, 6], True), ([LONGEST], False)]):
         feed = inputs(config, task, lengths, left)
         with torch.no_grad():
             results = forward(feed)
-        tensors |= {f"{at}/input/{name}": value.to(torch.int16).contiguous() for name, value in feed.items()}
+        stored = {name: value if value.is_floating_point() else value.short() for name, value in feed.items()}
+        tensors |= {f"{at}/input/{name}": value.contiguous() for name, value in stored.items()}
         for name, value in results.items():
             real = comparable(name, value, feed["attention_mask"] > 0, task, config.model_type).flatten().nonzero()
             index = real[torch.randperm(len(real))[:KEPT], 0]

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::{CONFIG, GENERATION_CONFIG, SENTENCEPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON};
+use lockstep_files::file_names::{
+    CONFIG, GENERATION_CONFIG, SENTENCEPIECE, SOURCE_PIECES, TARGET_PIECES, TOKENIZER_CONFIG, TOKENIZER_JSON,
+};
 use lockstep_files::read_json;
 
 use crate::json::{Json, setting};
@@ -14,7 +16,9 @@ use crate::{Places, Source};
 
 /// A place that has one of these has a tokenizer.
 const VOCABULARIES: [&[&str]; 2] = [&[TOKENIZER_JSON, "vocab.txt", "vocab.json", "encoder.json"], &SENTENCEPIECE];
-const WITH_VOCABULARY: [&str; 9] = [
+const WITH_VOCABULARY: [&str; 11] = [
+    SOURCE_PIECES,
+    TARGET_PIECES,
     "merges.txt",
     "vocab.bpe",
     "bpe.codes",
@@ -61,6 +65,9 @@ impl Description {
         homes.extend(run_folder(&trunk));
 
         description.read_config(named_config.as_ref(), &homes)?;
+        if description.is_static_embedding() {
+            description.describe_static_embedding();
+        }
         if let Some(model_type) = source.infer_model_type.and_then(|infer| infer(&description.config)) {
             description.config.entry("model_type").or_insert(model_type.into());
         }

@@ -107,6 +107,9 @@ impl Source {
             format = weights.add_file(file, "")?;
             archive = (format == Format::TorchScript).then(|| file.clone());
         }
+        if description.is_static_embedding() {
+            sentence::name_static_table(&mut weights)?;
+        }
         if let Some(adapted) = &places.adapted {
             adapted.merge(&mut weights, &description.config)?;
             format = Format::Lora;

@@ -6,9 +6,9 @@ use lockstep_files::{check_inside, read_json};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::Description;
 use crate::json::{Json, is_truthy};
 use crate::place::Place;
+use crate::{Description, Weights};
 
 /// Every name of that file. The first that is there and not empty counts.
 pub const TRANSFORMER_SETTINGS_NAMES: [&str; 7] = [
@@ -49,6 +49,11 @@ const KEYS_WITH_DERIVED_VALUES: &[&str] = &[
     "rope_scaling",
     "model_type",
 ];
+
+/// What stands for the `model_type` of a `StaticEmbedding`, which is none of transformers' models.
+pub const STATIC_MODEL_TYPE: &str = "static-embedding";
+/// PyLate's own class, which sentence-transformers loads as its `Dense`.
+const PYLATE_DENSE: &str = "pylate.models.Dense.Dense";
 
 /// One entry of `modules.json`.
 #[derive(Clone, Debug)]
@@ -93,7 +98,9 @@ impl Description {
                 self.read_module_config(place, &path)?
             };
             let kind = match class.rsplit_once('.') {
-                Some((_, name)) if class.starts_with("sentence_transformers.") => name.to_owned(),
+                Some((_, name)) if class.starts_with("sentence_transformers.") || class == PYLATE_DENSE => {
+                    name.to_owned()
+                }
                 _ => class,
             };
             self.modules.push(Module { kind, path, config });
@@ -103,6 +110,19 @@ impl Description {
             self.add_file(place, MODEL_SETTINGS)?;
         }
         Ok(())
+    }
+
+    pub fn is_static_embedding(&self) -> bool {
+        self.modules.first().is_some_and(|trunk| trunk.kind == "StaticEmbedding")
+    }
+
+    /// Such a model reads no config, and need have none. The settings of the whole model then stand in for its file.
+    pub(crate) fn describe_static_embedding(&mut self) {
+        self.config.insert("model_type".into(), STATIC_MODEL_TYPE.into());
+        self.config.remove("architectures");
+        if let (true, Some(settings)) = (self.config_path.as_os_str().is_empty(), self.files.get(MODEL_SETTINGS)) {
+            self.config_path = settings.clone();
+        }
     }
 
     fn read_transformer_settings(&mut self, trunk: &Place) -> Result<Json> {
@@ -155,4 +175,18 @@ impl Description {
         self.config = config;
         Ok(())
     }
+}
+
+/// Gives the table of a Model2Vec checkpoint the name that it has in sentence-transformers.
+pub(crate) fn name_static_table(weights: &mut Weights) -> Result<()> {
+    if let Some(name) = ["mapping", "weights"].into_iter().find(|name| weights.get(name).is_some()) {
+        return Err(Error::input(format!("the tensor {name} of a Model2Vec checkpoint is not implemented"))
+            .with_hint("load the model with sentence-transformers, which folds it into the table, and save it again"));
+    }
+    if weights.get("embedding.weight").is_none()
+        && let Some(table) = weights.0.remove("embeddings")
+    {
+        weights.0.insert("embedding.weight".into(), table);
+    }
+    Ok(())
 }

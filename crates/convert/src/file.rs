@@ -34,6 +34,8 @@ struct Part<'a> {
     ports: &'a Ports,
     /// Whether its logits are for the next token.
     generates: bool,
+    /// Whether what it computes at padding is read.
+    reads_padding: bool,
 }
 
 /// A file without its weights, and how to make those.
@@ -48,7 +50,8 @@ impl<'a> OnnxFile<'a> {
         let mut files: Vec<Self> = Vec::new();
         for (&stage, graph) in graphs {
             let generates = interface.task.generates() && stage != Stage::Encoder;
-            let part = Part { graph, ports: interface.ports(stage)?, generates };
+            let part =
+                Part { graph, ports: interface.ports(stage)?, generates, reads_padding: interface.facts.reads_padding };
             let name = match (stage, files.last_mut()) {
                 (Stage::Whole, _) => names::MODEL_FILE,
                 (Stage::Encoder, _) => names::ENCODER_FILE,
@@ -151,7 +154,7 @@ impl<'a> Part<'a> {
         let is_quantized = options.precision >= Precision::Int8;
         if options.optimize || is_quantized {
             // Looking for padding costs a decoder's step more than it is likely to save.
-            let skips_padding = options.optimize || !self.generates;
+            let skips_padding = (options.optimize || !self.generates) && !self.reads_padding;
             passes::optimize(self.graph, skips_padding.then_some(self.ports), options.precision).map(Cow::Owned)
         } else {
             Ok(Cow::Borrowed(self.graph))

@@ -121,7 +121,8 @@ impl Options {
             }
         }
         if let Some(old) = self.renames.keys().find(|old| !meanings.contains_key(old.as_str())) {
-            meanings.retain(|_, meaning| !meaning.is_per_layer() && !matches!(meaning, Meaning::Past(_)));
+            meanings
+                .retain(|_, meaning| !meaning.is_per_layer() && !matches!(meaning, Meaning::Past(_) | Meaning::Memory));
             let names = Vec::from_iter(meanings.into_keys()).join(", ");
             return Err(Error::input(format!("--rename {old}=... names no input or output"))
                 .with_hint(format!("the form is OLD=NEW, and the model has {names}")));

@@ -57,6 +57,15 @@ pub enum Symbol {
     /// The encoder's tokens, as a decoder sees them.
     #[strum(to_string = "encoder_sequence_length")]
     Source,
+    /// The positions that XLNet's query stream predicts.
+    #[strum(to_string = "num_predict")]
+    Targets,
+    /// The tokens in the `mems` that XLNet is given.
+    #[strum(to_string = "memory_length")]
+    Memory,
+    /// The tokens in those that it gives.
+    #[strum(to_string = "new_memory_length")]
+    NewMemory,
     /// The tokens of a batch that are left once padding is skipped.
     #[strum(to_string = "kept_tokens")]
     KeptTokens,

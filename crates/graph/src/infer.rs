@@ -89,6 +89,9 @@ pub(crate) fn infer(op: &Op, operands: &[&Type]) -> Option<Type> {
             (Float, x.shape.clone())
         }
         (Op::NonZero(count), [mask]) if mask.dtype == Bool && mask.shape.len() == 1 => (Int, shape![*count]),
+        (Op::TopK(count), [x]) if x.dtype == Float => {
+            (Int, replace(&x.shape, x.shape.len().checked_sub(1)?, &[(*count).into()])?)
+        }
         (Op::CumSum { axis }, [x]) if *axis < x.shape.len() && x.dtype != Bool => (x.dtype, x.shape.clone()),
         (Op::Reduce { kind, axis }, [x]) => {
             require(x.dtype == Float || (x.dtype == Int && *kind != Reduce::Mean))?;

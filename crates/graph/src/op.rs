@@ -75,6 +75,8 @@ pub enum Op {
     },
     /// `mask`: the positions at which a vector is true. Their count defines the symbol.
     NonZero(Symbol),
+    /// `x`: the places of so many greatest elements along the last axis, from the greatest on.
+    TopK(usize),
     /// `x`
     CumSum {
         axis: usize,
@@ -178,6 +180,9 @@ pub enum Unary {
     Not,
     Abs,
     Sqrt,
+    Exp,
+    /// The logarithm of one more.
+    Log1p,
     Sin,
     Cos,
     Tanh,

@@ -196,6 +196,15 @@ impl<'g> Tensor<'g> {
         self.apply(Op::NonZero(count), [])
     }
 
+    pub fn top_k(self, count: usize) -> Self {
+        self.apply(Op::TopK(count), [])
+    }
+
+    pub fn softmax(self, axis: usize) -> Self {
+        let powers = (self - self.reduce(Reduce::Max, axis)).unary(Unary::Exp);
+        powers / powers.reduce(Reduce::Sum, axis)
+    }
+
     pub fn cumsum(self, axis: usize) -> Self {
         self.apply(Op::CumSum { axis }, [])
     }

@@ -37,6 +37,7 @@ impl<'a> Chain<'a> {
         let ids = ports.inputs.iter().find(|port| port.meaning == Meaning::TokenIds);
         let rows = ids.and_then(|port| inputs.get(&port.name)?.shape().first().copied());
         inputs.extend(self.carried.clone());
+        ports.add_defaults(&mut inputs)?;
         for port in &ports.inputs {
             if matches!(port.meaning, Meaning::Past(_)) && self.next == Stage::Whole && self.carried.is_empty() {
                 inputs.insert(port.name.clone(), empty_cache(port, rows)?);

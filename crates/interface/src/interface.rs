@@ -46,6 +46,12 @@ pub struct Facts {
     pub segments: usize,
     /// The most tokens that fit in a row, where there is a limit.
     pub positions: Option<usize>,
+    /// The position from which on the model rotates another way, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_positions_from: Option<usize>,
+    /// The fewest tokens that a batch's rows may have, where one is too few.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_tokens: Option<usize>,
     /// For each width of sliding window in use, the greatest distance at which a query sees a key.
     #[serde(default)]
     pub windows: Vec<usize>,
@@ -57,6 +63,9 @@ pub struct Facts {
     /// Whether a padded token may have no key to attend to. Implementations disagree on what it then holds.
     #[serde(alias = "blind_padding")]
     pub padding_may_see_nothing: bool,
+    /// Whether what the model computes at padding is read, so that `--optimize` must not skip it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reads_padding: bool,
     /// Class names by id; empty where the task has no classes.
     pub labels: Vec<String>,
     pub multi_label: bool,
@@ -79,12 +88,22 @@ impl Interface {
     ) -> Self {
         let mut stages = BTreeMap::new();
         for (&stage, graph) in graphs {
-            let ports = |values: Vec<NamedType>| {
+            let ports = |values: Vec<NamedType>| -> Vec<Port> {
                 let port =
                     |value: &NamedType| Port::of_type(&value.name, &value.ty, meaning(&value.name), stage, &facts);
                 values.iter().map(port).collect()
             };
-            stages.insert(stage, Ports { inputs: ports(graph.input_ports()), outputs: ports(graph.output_ports()) });
+            let mut ports = Ports { inputs: ports(graph.input_ports()), outputs: ports(graph.output_ports()) };
+            // Unless they are pooled, the tokens' embeddings are no by-product.
+            if ports.output(names::SENTENCE_EMBEDDING).is_none() {
+                for port in ports.outputs.iter_mut().filter(|port| port.name == names::TOKEN_EMBEDDINGS) {
+                    port.required = true;
+                    if let Some(mask) = &mut port.mask {
+                        mask.counts_padding = facts.reads_padding && !facts.padding_may_see_nothing;
+                    }
+                }
+            }
+            stages.insert(stage, ports);
         }
         Self { task, facts, stages }
     }

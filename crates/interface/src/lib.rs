@@ -7,6 +7,7 @@ mod array;
 mod backend;
 mod calibration;
 mod chain;
+mod defaults;
 mod interface;
 pub mod names;
 mod port;

@@ -56,6 +56,16 @@ pub enum Meaning {
         kind: CacheKind,
         feeds: String,
     },
+    /// XLNet's `[rows, queries, keys]`: 1 where a query may not see a key.
+    PermutationMask,
+    /// XLNet's `[rows, predictions, tokens]`: 1 at the position of each prediction.
+    TargetMapping,
+    /// XLNet's `[earlier tokens, rows, width]`: what a layer was given in earlier calls.
+    Memory,
+    /// The same for later calls.
+    NewMemory,
+    /// `[rows]`: how many real tokens at the start of each row are a prompt, which pooling leaves out.
+    PromptLength,
     /// The trunk's vector for each token.
     Hidden,
     /// One vector for each text.
@@ -156,10 +166,15 @@ impl Meaning {
             names::POSITION_IDS => Self::PositionIds,
             names::ENCODER_HIDDEN_STATES => Self::EncoderStates,
             names::ENCODER_ATTENTION_MASK => Self::EncoderMask,
+            names::PERM_MASK => Self::PermutationMask,
+            names::TARGET_MAPPING => Self::TargetMapping,
+            names::PROMPT_LENGTH => Self::PromptLength,
             names::LAST_HIDDEN_STATE | names::TOKEN_EMBEDDINGS => Self::Hidden,
             names::SENTENCE_EMBEDDING | names::POOLER_OUTPUT => Self::Embedding,
             names::LOGITS | names::START_LOGITS | names::END_LOGITS => Self::of_logits(task, facts),
             _ if name.starts_with(names::PAST) => Self::Past(kind),
+            _ if name.starts_with(names::MEMS) => Self::Memory,
+            _ if name.starts_with(names::NEW_MEMS) => Self::NewMemory,
             _ if name.starts_with(names::HIDDEN_STATES) => Self::LayerHidden,
             _ if name.starts_with(names::ATTENTIONS) => Self::LayerAttention,
             _ => Self::Opaque,
@@ -180,6 +195,7 @@ impl Meaning {
     pub fn layer_group(&self) -> Option<String> {
         let start = match self {
             Self::Present { .. } => names::PRESENT,
+            Self::NewMemory => names::NEW_MEMS,
             Self::LayerHidden => names::HIDDEN_STATES,
             Self::LayerAttention => names::ATTENTIONS,
             _ => return None,
@@ -190,6 +206,11 @@ impl Meaning {
     /// Whether it is the cache that a decoder gives only in its first step.
     pub fn is_cross_attention_output(&self) -> bool {
         matches!(self, Self::Present { kind: CacheKind::CrossAttention, .. })
+    }
+
+    /// Whether it is an input that goes with a text's tokens, and is not one of the tokenizer's.
+    pub fn accompanies_text(&self) -> bool {
+        matches!(self, Self::PermutationMask | Self::TargetMapping | Self::Memory | Self::PromptLength)
     }
 
     pub fn is_per_layer(&self) -> bool {

@@ -3,7 +3,7 @@
 use lockstep_checkpoint::Checkpoint;
 use lockstep_error::Result;
 use lockstep_interface::{Interface, Meaning, Task, names};
-use lockstep_models::{Extra, Family, Request, survey};
+use lockstep_models::{Extra, ExtraInput, Family, Request, survey};
 use lockstep_session::Export;
 
 /// What the export was made with, unless the user says otherwise.
@@ -12,6 +12,7 @@ pub fn stored_request(export: &Export, mut stored: Request, given: Request, chec
     let still_applies = |prefix: &String| checkpoint.weights.iter().any(|(name, _)| name.starts_with(prefix));
     stored.prefix = given.prefix.or(stored.prefix.filter(still_applies));
     stored.leave_out_if_present = std::mem::replace(&mut stored.leave_out, given.leave_out);
+    stored.truncate_dim = given.truncate_dim.or(stored.truncate_dim);
     // A tokenizer that `convert` was given may have added the input, which must then be checked without it too.
     let signature = export.interface();
     if signature.takes(&Meaning::SegmentIds) {
@@ -65,7 +66,13 @@ pub fn infer_request(
     checkpoint: &Checkpoint,
     notes: &mut Vec<String>,
 ) -> Result<Request> {
-    let mut request = given;
+    let (mut request, signature) = (given, export.interface());
+    let extra_inputs = [
+        (ExtraInput::PermMask, Meaning::PermutationMask),
+        (ExtraInput::TargetMapping, Meaning::TargetMapping),
+        (ExtraInput::Mems, Meaning::Memory),
+    ];
+    request.inputs.extend(extra_inputs.iter().filter(|(_, meaning)| signature.takes(meaning)).map(|(input, _)| input));
     if request.task.is_none() && request.heads.is_empty() {
         request.task = infer_task(export, &request, checkpoint)?;
         // Outputs that are not named as the trunk's may come from the layers that our definition lacks.
@@ -78,7 +85,6 @@ pub fn infer_request(
         request.task = Some(Task::TextGenerationWithPast);
     }
 
-    let signature = export.interface();
     request = with_given_extras(request, &signature, checkpoint);
 
     let usual = complete_interface(checkpoint, &request);
@@ -97,7 +103,10 @@ fn infer_task(export: &Export, request: &Request, checkpoint: &Checkpoint) -> Re
     let own = survey(checkpoint, request).ok().map(|found| found.interface.task);
     match export.evident_task() {
         // A sentence model's export may have its tokens under their name, and the pooled vector under another.
-        Some(Task::FeatureExtraction) if own == Some(Task::SentenceEmbedding) && adds_pooling(export, checkpoint) => {
+        Some(Task::FeatureExtraction)
+            if own == Some(Task::SentenceEmbedding)
+                && (adds_pooling(export, checkpoint) || has_only_tokens(export, request, checkpoint)) =>
+        {
             return Ok(own);
         }
         Some(task) => return Ok(Some(task)),
@@ -113,6 +122,14 @@ fn infer_task(export: &Export, request: &Request, checkpoint: &Checkpoint) -> Re
     let fits = |interface: &&Interface| interface.stages.values().all(|ports| export.first().gives(ports));
     let best = complete.iter().find(fits).or(complete.first());
     Ok(best.map(|interface| interface.task).or(possible.first().copied()))
+}
+
+/// Whether the model is for late interaction, and the export has vectors of its name or its width.
+fn has_only_tokens(export: &Export, request: &Request, checkpoint: &Checkpoint) -> bool {
+    let Some(interface) = complete_interface(checkpoint, request) else { return false };
+    let is_pooled = interface.outputs().any(|port| port.meaning == Meaning::Embedding);
+    let has_name = export.first().output(names::TOKEN_EMBEDDINGS).is_some();
+    !is_pooled && (has_name || interface.stages.values().all(|ports| export.first().gives(ports)))
 }
 
 /// For an export whose task is not evident, or is one of the two that give the trunk's output.

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use lockstep_checkpoint::Json;
+use lockstep_checkpoint::{Json, setting};
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::GENERATION_CONFIG;
+use lockstep_interface::names;
 use lockstep_session::{Generation, Loaded, SamplingRequest};
-use lockstep_text::Text;
+use lockstep_text::{TargetLanguage, Text};
 use lockstep_verify::report::count;
 use serde::Deserialize;
 use serde_json::json;
@@ -26,6 +27,10 @@ pub struct GenerateOptions {
     pub chat: bool,
     /// The system message of that chat.
     pub system: Option<String>,
+    /// The language of the prompts, by a translator's own code for it.
+    pub source_language: Option<String>,
+    /// The language to translate into.
+    pub target_language: Option<String>,
     /// Stops after this many tokens. If the model sets no limit either, that is 64.
     pub max_new_tokens: Option<usize>,
     /// Does not stop before this many.
@@ -107,7 +112,10 @@ pub fn generate(
     let prompts = prompts.to_texts()?;
     // Options that cannot be used are refused before anything is downloaded.
     options.generation(Json::new())?;
-    let served = Served::open(export.as_ref(), options.progress)?;
+    let mut served = Served::open(export.as_ref(), options.progress)?;
+    if let Some(code) = &options.source_language {
+        served.tokenizer.set_source_language(code)?;
+    }
     let mut generator = Generator::load(&served, options)?;
     for note in generator.notes() {
         emit(Generated::Note(&note))?;
@@ -122,15 +130,33 @@ pub(crate) struct Generator<'a> {
     served: &'a Served,
     onnx: Loaded,
     generation: Generation,
+    /// A token that goes before every prompt.
+    prefix: Option<u32>,
     options: &'a GenerateOptions,
 }
 
 impl<'a> Generator<'a> {
     pub fn load(served: &'a Served, options: &'a GenerateOptions) -> Result<Self> {
+        let takes = |name| served.export.first().input(name).is_some();
+        if setting(&served.config, "model_type") == "xlnet"
+            && !(takes(names::PERM_MASK) && takes(names::TARGET_MAPPING))
+        {
+            return Err(Error::input("XLNet predicts a token only in its query stream, which this export lacks")
+                .with_hint("convert it with --inputs perm_mask,target_mapping,mems"));
+        }
         let settings = companions::config_in(&served.export.folder, GENERATION_CONFIG)?;
-        let generation = options.generation(if settings.is_empty() { served.config.clone() } else { settings })?;
+        let mut settings = if settings.is_empty() { served.config.clone() } else { settings };
+        let mut prefix = None;
+        match options.target_language.as_deref().map(|code| served.tokenizer.target_language(code)).transpose()? {
+            Some(TargetLanguage::FirstToken(id)) => settings.extend([("forced_bos_token_id".into(), id.into())]),
+            Some(TargetLanguage::DecoderStart(id)) => settings.extend([("decoder_start_token_id".into(), id.into())]),
+            Some(TargetLanguage::BeforeSource(id)) => prefix = Some(id),
+            None => {}
+        }
+        let mut generation = options.generation(settings)?;
+        generation.cache_restart_length = lockstep_models::cache_restart_length(&served.config);
         let onnx = served.export.load(&engines::onnx_runtime(&options.runtime, options.progress)?)?;
-        Ok(Self { served, onnx, generation, options })
+        Ok(Self { served, onnx, generation, prefix, options })
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -142,11 +168,12 @@ impl<'a> Generator<'a> {
 
     pub fn continue_text(&mut self, text: &Text, mut emit: impl FnMut(Generated<'_>) -> Result<()>) -> Result<()> {
         let Served { export, tokenizer, .. } = self.served;
-        let prompt = match (self.options.chat, &text.second) {
+        let mut prompt = match (self.options.chat, &text.second) {
             (false, _) => tokenizer.encode(text, None)?.ids,
             (true, None) => tokenizer.encode_conversation(self.options.system.as_deref(), &text.first)?,
             (true, Some(_)) => return Err(Error::input("--chat takes single texts, and no pairs")),
         };
+        prompt.splice(..0, self.prefix);
         if let Some(vocabulary) = self.served.vocabulary() {
             tokenizer.check_ids(&prompt, vocabulary)?;
         }

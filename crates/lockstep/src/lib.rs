@@ -66,7 +66,7 @@ pub use generate::{GenerateOptions, Generated, generate};
 pub use lockstep_convert::{InputType, Precision};
 pub use lockstep_error::{Error, ErrorKind, Result};
 pub use lockstep_interface::Task;
-pub use lockstep_models::{Extra, Head, HeadInput};
+pub use lockstep_models::{Extra, ExtraInput, Head, HeadInput};
 pub use lockstep_progress::{ProgressBar, ProgressDisplay, ProgressUnit, set_progress_display};
 pub use lockstep_session::{Level, Provider};
 pub use lockstep_verify::report::Report;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::CONFIG;
+use lockstep_files::file_names::{CONFIG, MODEL_SETTINGS};
 use lockstep_session::Export;
 use lockstep_text::Tokenizer;
 
@@ -17,6 +17,8 @@ pub struct Served {
     pub tokenizer: Tokenizer,
     /// Empty if the folder has none.
     pub config: Json,
+    /// sentence-transformers' settings of the whole model, or nothing.
+    pub sentence_settings: Json,
 }
 
 impl Served {
@@ -34,7 +36,8 @@ impl Served {
             return Err(Error::input(format!("there is no tokenizer in {}", export.folder.display()))
                 .with_hint("copy the model's tokenizer.json there"));
         };
-        Ok(Self { export, tokenizer, config })
+        let sentence_settings = companions::config_in(&export.folder, MODEL_SETTINGS)?;
+        Ok(Self { export, tokenizer, config, sentence_settings })
     }
 
     /// The rows of the embedding table, if the config says.

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use lockstep_error::{Error, Result};
+use ndarray::ArrayViewD;
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 
-use crate::{Item, Reading};
+use crate::{ContextWindow, Item, Reading};
 
 /// As in transformers' examples.
 const MAX_ANSWER_TOKENS: usize = 30;
@@ -27,7 +28,46 @@ impl Answer {
     }
 }
 
+/// A beam head's spans that lie in the context, with their probabilities. Each of `beams` is a span's first and last
+/// token in the row, and its probability.
+pub fn spans_of_beams(
+    window: &ContextWindow,
+    beams: &ArrayViewD<'_, f32>,
+    max_tokens: usize,
+) -> Vec<(f32, Range<usize>)> {
+    let in_context = |place: f32| {
+        let token = usize::try_from(place as i64).ok()?.checked_sub(window.start)?;
+        (token < window.spans.len()).then_some(token)
+    };
+    let mut spans = Vec::new();
+    for beam in beams.rows() {
+        if let [first, last, probability] = beam.to_vec()[..]
+            && let (Some(first), Some(last)) = (in_context(first), in_context(last))
+            && (first..first + max_tokens).contains(&last)
+        {
+            spans.push((probability, first..last + 1));
+        }
+    }
+    spans
+}
+
+/// Such a head has a logit of its own for there being no answer.
+fn best_of_beams(item: &Item, readings: &[Reading]) -> Answer {
+    let (mut best_probability, mut span) = (f32::NEG_INFINITY, 0..0);
+    for (window, beams) in item.windows.iter().zip(readings.iter().filter_map(|reading| reading.beams.as_ref())) {
+        for (probability, tokens) in spans_of_beams(window, &beams.view(), MAX_ANSWER_TOKENS) {
+            if probability > best_probability {
+                (best_probability, span) = (probability, window.spans[tokens.start].0..window.spans[tokens.end - 1].1);
+            }
+        }
+    }
+    Answer { span, prefers_none: readings.iter().flat_map(|reading| &reading.values).all(|&logit| logit > 0.0) }
+}
+
 pub fn best(item: &Item, readings: &[Reading]) -> Answer {
+    if readings.iter().any(|reading| reading.beams.is_some()) {
+        return best_of_beams(item, readings);
+    }
     let (mut best_score, mut span) = (f32::NEG_INFINITY, 0..0);
     let mut null_score = f32::INFINITY;
     for (window, reading) in item.windows.iter().zip(readings) {

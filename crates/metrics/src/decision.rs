@@ -13,6 +13,8 @@ pub struct Reading {
     /// Logits of classes, start logits or an embedding.
     pub(crate) values: Vec<f32>,
     pub(crate) end_logits: Vec<f32>,
+    /// A beam head's spans. `values` then has its logit for there being no answer.
+    pub(crate) beams: Option<ndarray::ArrayD<f32>>,
     /// The best class for each token.
     top_classes: Vec<usize>,
     loss: Option<f64>,
@@ -46,6 +48,10 @@ impl Reading {
             // A cosine does not tell the sum of the tokens from their mean.
             (Goal::Embedding | Goal::Values, [tokens, ..]) if tokens.ndim() == 2 => {
                 reading.values.extend(tokens.sum_axis(Axis(0)));
+            }
+            (Goal::Answer, [beams, no_answer]) if beams.ndim() == 2 => {
+                reading.beams = Some(beams.to_owned());
+                reading.values.extend(no_answer);
             }
             (Goal::Answer, [start_logits, end_logits, ..]) => {
                 reading.values.extend(start_logits);

@@ -43,7 +43,14 @@ pub struct ContextWindow {
 }
 
 impl Item {
-    pub fn new(goal: Goal, sample: Sample, tokenizer: &Tokenizer, lengths: Lengths) -> Result<Self> {
+    /// A `prompt` is for the models of sentence-transformers, which embed or score.
+    pub fn new(
+        goal: Goal,
+        sample: Sample,
+        tokenizer: &Tokenizer,
+        prompt: Option<&str>,
+        lengths: Lengths,
+    ) -> Result<Self> {
         let mut item = Self::without_rows(sample);
         let Self { sample, rows, windows, .. } = &mut item;
         let (text, longest) = (&sample.text, Some(lengths.longest));
@@ -70,12 +77,12 @@ impl Item {
                 item.word_starts = starts;
             }
             (Goal::Embedding, second) => {
-                // With a chat template the prompt is a message of its own, which is left to the user.
-                let prompt = tokenizer.default_prompt().filter(|_| !tokenizer.applies_chat_template());
                 for text in [&text.first].into_iter().chain(second.iter().filter(|second| !second.is_empty())) {
-                    let prompted = Text::single(format!("{}{text}", prompt.unwrap_or_default()));
-                    rows.push(tokenizer.encode(&prompted, longest)?);
+                    rows.push(tokenizer.encode_prompted(&Text::single(text), prompt, longest)?);
                 }
+            }
+            (Goal::Score | Goal::Label | Goal::Labels, _) => {
+                rows.push(tokenizer.encode_prompted(text, prompt, longest)?)
             }
             _ => rows.push(tokenizer.encode(text, longest)?),
         }

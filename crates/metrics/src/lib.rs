@@ -18,6 +18,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use answers::spans_of_beams;
 pub use changes::{ChangedSample, Changes};
 pub use decision::{Decision, Reading};
 pub use goal::{Goal, is_loss};

@@ -3,7 +3,7 @@
 use lockstep_checkpoint::Description;
 use lockstep_error::{Error, Result};
 use lockstep_graph::Tensor;
-use lockstep_interface::Task;
+use lockstep_interface::{Meaning, Task};
 use serde_json::Value;
 
 use crate::FAMILIES;
@@ -11,6 +11,8 @@ use crate::config::keys::{COMMON, Keys, Treatment};
 use crate::context::Context;
 use crate::forward::{EncoderOutput, Forward};
 use crate::scope::Scope;
+use crate::sentence::STATIC_EMBEDDING;
+use crate::task;
 
 /// An architecture.
 pub struct Family {
@@ -20,6 +22,7 @@ pub struct Family {
     pub tokenizer: FamilyTokenizer,
     /// Every config key that transformers reads for it, beyond the common ones.
     pub(crate) keys: &'static [Keys],
+    pub(crate) remote_code: Option<RemoteCode>,
     pub(crate) layout: TensorLayout,
     pub(crate) kind: Kind,
     pub(crate) facts: fn(&Context<'_>, Task) -> FamilyFacts,
@@ -30,6 +33,8 @@ pub struct Family {
 }
 
 pub(crate) type Trunk = for<'g> fn(&Scope<'g>, &Forward<'g>) -> Tensor<'g>;
+/// From the whole model's scope and the trunk's output, each output with its name and meaning.
+pub(crate) type OwnHead = for<'g> fn(&Scope<'g>, Tensor<'g>) -> Vec<(&'static str, Tensor<'g>, Meaning)>;
 pub(crate) type Decoder = for<'g> fn(&Scope<'g>, &Forward<'g>, EncoderOutput<'g>) -> Tensor<'g>;
 
 #[derive(Clone, Copy)]
@@ -41,6 +46,15 @@ pub(crate) enum Kind {
         encoder: Trunk,
         decoder: Decoder,
     },
+}
+
+/// The code that a family's first checkpoints name in their `auto_map`, and that transformers has since taken in.
+#[derive(Clone, Copy)]
+pub(crate) struct RemoteCode {
+    /// How the names of its classes start.
+    pub classes: &'static [&'static str],
+    /// Its `model_type` and its `base_model_prefix`, where they are not the family's.
+    pub other_name: Option<&'static str>,
 }
 
 /// transformers' names for a family's tensors.
@@ -86,6 +100,14 @@ pub(crate) const fn task_head(task: Task, modules: &'static [&'static str]) -> T
 pub(crate) struct FamilyFacts {
     /// The most tokens that fit in a row, where there is a limit.
     pub positions: Option<usize>,
+    /// The position from which on the model rotates another way, if there is one.
+    pub long_positions_from: Option<usize>,
+    /// The fewest tokens in a row, where one is too few.
+    pub min_tokens: Option<usize>,
+    /// Whether the trunk reads `perm_mask`, `target_mapping` and `mems`.
+    pub has_extra_inputs: bool,
+    /// A head with several outputs, in the place of the family's usual one.
+    pub own_head: Option<OwnHead>,
     /// How many values of `token_type_ids` the trunk tells apart; zero if it ignores them.
     pub segments: usize,
     /// Whether `token_type_ids` is an input.
@@ -105,11 +127,13 @@ pub struct FamilyTokenizer {
     pub imposed_class: Option<&'static str>,
     /// How many more rows the position table has than a text can have tokens.
     pub reserved_positions: u64,
+    /// Whether a text gets no special tokens.
+    pub is_bare: bool,
 }
 
 impl FamilyTokenizer {
     pub(crate) const fn of_class(default_class: &'static str) -> Self {
-        Self { default_class, imposed_class: None, reserved_positions: 0 }
+        Self { default_class, imposed_class: None, reserved_positions: 0, is_bare: false }
     }
 
     pub(crate) const fn imposing(self, class: &'static str) -> Self {
@@ -124,15 +148,17 @@ impl FamilyTokenizer {
 impl Family {
     pub fn of(description: &Description) -> Result<&'static Self> {
         let refusal = |problem: String| Error::input(problem).within(description.config_path.display());
+        let model_type = description.config.get("model_type").and_then(Value::as_str);
+        let family = model_type.and_then(Self::named);
         let auto_map = description.config.get("auto_map").and_then(Value::as_object);
-        if auto_map.is_some_and(|classes| classes.keys().any(|class| class.starts_with("AutoModel"))) {
+        let mut classes = auto_map.into_iter().flatten().filter(|(role, _)| role.starts_with("AutoModel"));
+        if classes.any(|(_, class)| !family.is_some_and(|family| family.has_taken_in(class))) {
             return Err(refusal("auto_map says that the model is defined by code of its own".into()).with_hint(
                 "to check an export against that code, pass --reference transformers --trust-remote-code; \
                      if it computes what transformers' own does, pass --set auto_map=null",
             ));
         }
-        let model_type = description.config.get("model_type").and_then(Value::as_str);
-        if let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) {
+        if let Some(family) = family {
             return Ok(family);
         }
         let problem = match model_type {
@@ -145,6 +171,23 @@ impl Family {
              those that Lockstep converts are {}",
             supported.join(", ")
         )))
+    }
+
+    /// By a config's `model_type`.
+    pub fn named(model_type: &str) -> Option<&'static Self> {
+        let mut families = FAMILIES.iter().chain([&STATIC_EMBEDDING]);
+        families.find(|family| family.model_type == model_type || family.other_name() == Some(model_type))
+    }
+
+    pub(crate) fn other_name(&self) -> Option<&'static str> {
+        self.remote_code?.other_name
+    }
+
+    /// `class` is an entry of `auto_map`, such as `modeling.NewModel`.
+    fn has_taken_in(&self, class: &Value) -> bool {
+        let name = class.as_str().and_then(|path| path.rsplit('.').next());
+        let mut known = self.remote_code.iter().flat_map(|code| code.classes);
+        known.any(|start| name.and_then(|name| name.strip_prefix(start)).is_some_and(task::is_class_ending))
     }
 
     /// Its tasks, apart from `sentence-embedding`, which works over any trunk.

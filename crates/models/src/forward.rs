@@ -12,6 +12,12 @@ pub struct Forward<'g> {
     pub attention_mask: Option<Tensor<'g>>,
     pub token_type_ids: Option<Tensor<'g>>,
     pub position_ids: Option<Tensor<'g>>,
+    /// `[rows, queries, keys]`
+    pub perm_mask: Option<Tensor<'g>>,
+    /// `[rows, predictions, tokens]`
+    pub target_mapping: Option<Tensor<'g>>,
+    /// Whether each layer takes `mems`, and gives new ones.
+    pub has_mems: bool,
     pub cache: Cache,
     /// Whether each layer has two caches, which their names then tell apart.
     pub has_cross_attention: bool,
@@ -44,6 +50,8 @@ pub struct Recorded<'g> {
     pub pasts: Vec<CacheEntry<'g>>,
     /// The cache's outputs.
     pub presents: Vec<CacheEntry<'g>>,
+    /// Each layer's `mems` for later calls.
+    pub new_mems: Vec<Tensor<'g>>,
 }
 
 /// The keys, or the values, of one attention.
@@ -68,6 +76,9 @@ impl<'g> Forward<'g> {
             attention_mask,
             token_type_ids: None,
             position_ids: None,
+            perm_mask: None,
+            target_mapping: None,
+            has_mems: false,
             cache: Cache::Off,
             has_cross_attention: false,
             recorded: RefCell::default(),
@@ -79,7 +90,8 @@ impl<'g> Forward<'g> {
         self.input_ids.dim(1)
     }
 
-    fn past_length(&self) -> Dim {
+    /// The number of tokens in the cache.
+    pub fn past_length(&self) -> Dim {
         if self.cache == Cache::Continue { Symbol::Past.into() } else { 0.into() }
     }
 
@@ -139,6 +151,12 @@ impl<'g> Forward<'g> {
             }
         };
         KeyValue { key: choose("key", computed.key), value: choose("value", computed.value) }
+    }
+
+    /// Declares the current layer's `mems`, which are `[earlier tokens, rows, width]`, if it takes any.
+    pub fn mems(&self, width: usize) -> Option<Tensor<'g>> {
+        let (name, shape) = (format!("{}{}", names::MEMS, self.layer()), shape![Symbol::Memory, Symbol::Batch, width]);
+        self.has_mems.then(|| self.input_ids.builder().input(&name, Dtype::Float, shape))
     }
 
     /// The index of the layer that was begun last.

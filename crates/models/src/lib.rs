@@ -25,16 +25,17 @@ mod task;
 use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_checkpoint::{Checkpoint, Json};
-use lockstep_error::Result;
+use lockstep_error::{Error, Result};
 use lockstep_graph::{Graph, Op};
 use lockstep_interface::{Facts, Interface, Meaning, Stage, Task};
 
 pub use audit::Audit;
 pub use config::keys::Treatment;
-pub use families::FAMILIES;
+pub use families::{FAMILIES, cache_restart_length};
 pub use family::{Family, FamilyTokenizer};
 pub use model_type::infer_model_type;
-pub use request::{Extra, Head, HeadInput, Request};
+pub use request::{Extra, ExtraInput, Head, HeadInput, Request};
+pub use sentence::PYLATE_KEYS;
 pub use task::task_by_class_name;
 
 use context::{Access, Context};
@@ -51,6 +52,8 @@ pub struct Definition {
     pub note: Option<String>,
     /// Values that the config leaves to be worked out, and that an export's should state.
     pub implied: Json,
+    /// The user's, which an export's settings for sentence-transformers should state.
+    pub truncate_dim: Option<u32>,
 }
 
 /// Builds the graphs. Every tensor that they read is in the checkpoint, and no trained one is dropped unasked.
@@ -71,7 +74,11 @@ fn build(checkpoint: &Checkpoint, request: &Request, access: Access) -> Result<D
     let mut family_facts = (context.family.facts)(&context, task);
     family_facts.takes_segments = request.token_type_ids.unwrap_or(family_facts.takes_segments);
 
-    let signed = signature::graphs(&context, task, request, family_facts.takes_segments);
+    if !request.inputs.is_empty() && !family_facts.has_extra_inputs {
+        return Err(Error::input(format!("--inputs is for XLNet, and this is {}", context.family.name)));
+    }
+
+    let signed = signature::graphs(&context, task, request, &family_facts);
     // A bad value explains a wrong tensor, and a wrong tensor explains an op whose operands do not fit.
     context.config.verdict()?;
     let audit = Audit::of(&context, request);
@@ -80,7 +87,10 @@ fn build(checkpoint: &Checkpoint, request: &Request, access: Access) -> Result<D
     }
     let Signed { graphs, meanings } = signed?;
 
-    let facts = facts(&context, task, &family_facts, &graphs);
+    let mut facts = facts(&context, task, &family_facts, &graphs);
+    let expands_queries =
+        task == Task::SentenceEmbedding && sentence::Chain::read(context.description)?.reads_padding();
+    facts.reads_padding = expands_queries || family_facts.own_head.is_some() || !request.inputs.is_empty();
     context.config.verdict()?;
     let meaning = |name: &str| meanings.get(name).cloned().unwrap_or(Meaning::Opaque);
     Ok(Definition {
@@ -89,6 +99,7 @@ fn build(checkpoint: &Checkpoint, request: &Request, access: Access) -> Result<D
         family: context.family,
         audit,
         note: is_guess.then(|| format!("the tensors present make the task {task}; --task overrides this")),
+        truncate_dim: request.truncate_dim,
         implied: context.config.take_implied(),
     })
 }
@@ -101,6 +112,8 @@ fn facts(context: &Context<'_>, task: Task, family: &FamilyFacts, graphs: &BTree
         // An input that the trunk ignores still has to be fed.
         segments: if family.takes_segments { family.segments.max(1) } else { 0 },
         positions: family.positions,
+        long_positions_from: family.long_positions_from,
+        min_tokens: family.min_tokens,
         windows: sliding_windows(graphs),
         pad_token: config.token("pad_token_id"),
         required_token: family.required_token,

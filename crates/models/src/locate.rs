@@ -32,7 +32,10 @@ pub fn find_trunk(weights: &Weights, family: &Family, wanted: Option<&str>) -> R
         let problem = format!("the checkpoint has a {} trunk under each of {}", family.name, listed.join(", "));
         return Err(Error::input(problem).with_hint("pick one with --prefix"));
     };
-    let root = strip_path(trunk, &format!("{}.", family.layout.base_model_prefix)).unwrap_or(trunk);
+    let mut root = trunk;
+    for name in [family.layout.base_model_prefix].into_iter().chain(family.other_name()) {
+        root = strip_path(root, &format!("{name}.")).unwrap_or(root);
+    }
     let other_trunks = found.iter().filter(|other| **other != trunk).map(|other| other.to_string()).collect();
     Ok(Prefixes { trunk: trunk.into(), root: root.into(), other_trunks })
 }

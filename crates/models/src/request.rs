@@ -15,6 +15,8 @@ pub struct Request {
     /// Unless given, it comes from the config and the tensors.
     pub task: Option<Task>,
     pub outputs: Vec<Extra>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<ExtraInput>,
     /// In place of the task's outputs.
     pub heads: Vec<Head>,
     /// Picks one trunk where a file has several: how its tensors' names start.
@@ -25,6 +27,9 @@ pub struct Request {
     pub token_type_ids: Option<bool>,
     /// Computes a decoder's logits for the last position only.
     pub last_logits: bool,
+    /// Keeps only so many of an embedding's first dimensions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub truncate_dim: Option<u32>,
     /// The modules whose trained tensors the export is meant to do without. One that is not left over is an error.
     pub leave_out: Vec<String>,
     /// The same, where the checkpoint need not have them: an export may be held to a tidier one than it was made from.
@@ -45,6 +50,21 @@ pub enum Extra {
     HiddenStates,
     /// Each layer's attention probabilities.
     Attentions,
+}
+
+/// An input beyond the task's own. XLNet has these.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum ExtraInput {
+    /// Which tokens each one may not see.
+    PermMask,
+    /// The positions that the query stream predicts. The outputs are then for those alone.
+    TargetMapping,
+    /// Each layer's inputs from earlier calls. They become outputs too.
+    Mems,
 }
 
 /// A head of a home-made module, written `NAME=STEPS:INPUT`.

@@ -1,15 +1,23 @@
 //! The modules that sentence-transformers puts after a trunk.
 
+mod file;
+mod logit_score;
 mod settings;
+mod static_embedding;
+mod transformer;
 
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
-use lockstep_graph::{Dtype, Reduce, Tensor};
+use lockstep_graph::{Dtype, Reduce, Tensor, Unary};
+use lockstep_interface::Task;
 
 use crate::forward::Forward;
 use crate::heads;
 use crate::scope::Scope;
-use settings::{Chain, Layer, LayerKind, PoolingMode};
+pub use logit_score::{LogitScore, scores_by_logits};
+pub use settings::{Chain, PYLATE_KEYS};
+use settings::{Layer, LayerKind, Pooling, PoolingMode};
+pub use static_embedding::STATIC_EMBEDDING;
 
 /// `torch.nn.LayerNorm`'s default.
 const LAYER_NORM_EPSILON: f64 = 1e-5;
@@ -19,37 +27,83 @@ const MIN_NORM: f64 = 1e-12;
 const BELOW_ANY_VALUE: f64 = -1e9;
 
 pub struct Embeddings<'g> {
-    /// `[batch, tokens, width]`: what is pooled.
-    pub tokens: Tensor<'g>,
+    /// `[batch, tokens, width]`: what is pooled, or what late interaction compares.
+    pub tokens: Option<Tensor<'g>>,
     /// `[batch, width]`
-    pub sentence: Tensor<'g>,
+    pub sentence: Option<Tensor<'g>>,
 }
 
-/// `last_hidden_state` is what the trunk gave in `forward`.
-pub fn embed<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor<'g>) -> Embeddings<'g> {
-    run_chain(w, forward, last_hidden_state).unwrap_or_else(|error| {
-        // The graph is thrown away, and the error is reported, once it has been built.
-        w.config().fail(error);
-        Embeddings { tokens: last_hidden_state, sentence: last_hidden_state.pick(0) }
-    })
+impl Chain<'_> {
+    pub fn takes_prompt_length(&self) -> bool {
+        matches!(self.pooling, Pooling::Dense { leaves_out_prompt: true, .. })
+    }
+
+    pub fn reads_padding(&self) -> bool {
+        matches!(self.pooling, Pooling::None { expands_queries: true })
+    }
+
+    /// `last_hidden_state` is what the trunk gave in `forward`.
+    pub fn embed<'g>(
+        &self,
+        w: &Scope<'g>,
+        forward: &Forward<'g>,
+        last_hidden_state: Tensor<'g>,
+        prompt_length: Option<Tensor<'g>>,
+    ) -> Result<Embeddings<'g>> {
+        let tokens = match self.hidden_state {
+            Some(index) => hidden_state(forward, last_hidden_state, index)?,
+            None => last_hidden_state,
+        };
+        let real = forward.real_tokens();
+        Ok(match &self.pooling {
+            Pooling::Dense { modes, .. } => {
+                // Each token's place, counted from the row's first real one.
+                let places = w.graph.range(tokens.dim(1)).unsqueeze(0) - heads::first(real).unsqueeze(1);
+                let mask = prompt_length.map_or(real, |length| real & !places.less(length.unsqueeze(1)));
+                let pooled: Vec<_> = modes.iter().map(|mode| pool(*mode, tokens, mask, places)).collect();
+                let sentence = self.finish(w, w.graph.concat(&pooled, 1).named(self.pooling_path))?;
+                // Looking a static model's tokens up is all its work, and an output of them would double that.
+                Embeddings {
+                    tokens: (!w.context.description.is_static_embedding()).then_some(tokens),
+                    sentence: Some(sentence),
+                }
+            }
+            Pooling::Splade { .. } if self.truncate_dim.is_some() => {
+                return Err(Error::input("a sparse embedding cannot be truncated, since each dimension is a token"));
+            }
+            &Pooling::Splade { sums, logarithms } => {
+                let pooled = splade(masked_lm(w, forward, tokens)?.keep(real, 0.0), sums, logarithms);
+                Embeddings { tokens: None, sentence: Some(self.finish(w, pooled.named(self.pooling_path))?) }
+            }
+            Pooling::None { .. } => {
+                // Unlike a pooled vector, these are normalised again after they are cut.
+                let tokens = self.finish(w, tokens)?;
+                let tokens = if self.truncate_dim.is_some() { normalize(tokens) } else { tokens };
+                Embeddings { tokens: Some(tokens), sentence: None }
+            }
+        })
+    }
+
+    fn finish<'g>(&self, w: &Scope<'g>, mut x: Tensor<'g>) -> Result<Tensor<'g>> {
+        for layer in &self.layers {
+            x = run_layer(w, layer, x).named(layer.path);
+        }
+        self.truncate_dim.map_or(Ok(x), |end| truncate(x, end))
+    }
 }
 
-fn run_chain<'g>(w: &Scope<'g>, forward: &Forward<'g>, last_hidden_state: Tensor<'g>) -> Result<Embeddings<'g>> {
-    let chain = Chain::read(w.context.description)?;
-    let tokens = match chain.hidden_state {
-        Some(index) => hidden_state(forward, last_hidden_state, index)?,
-        None => last_hidden_state,
-    };
-    let mask = forward.real_tokens();
-    let pooled: Vec<_> = chain.pooling_modes.iter().map(|mode| pool(*mode, tokens, mask)).collect();
-    let mut sentence = w.graph.concat(&pooled, 1).named(chain.pooling_path);
-    for layer in &chain.layers {
-        sentence = run_layer(w, layer, sentence).named(layer.path);
+fn masked_lm<'g>(w: &Scope<'g>, forward: &Forward<'g>, hidden: Tensor<'g>) -> Result<Tensor<'g>> {
+    let family = w.context.family;
+    if !family.tasks().any(|task| task == Task::FillMask) {
+        return Err(Error::input(format!("SPLADE pools a masked language model, and {} has none", family.name)));
     }
-    if let Some(end) = chain.truncate_dim {
-        sentence = truncate(sentence, end)?;
-    }
-    Ok(Embeddings { tokens, sentence })
+    Ok((family.head)(&w.root(), forward, hidden, Task::FillMask))
+}
+
+fn splade(logits: Tensor<'_>, sums: bool, logarithms: usize) -> Tensor<'_> {
+    let saturate = |x| (0..logarithms).fold(Tensor::unary(x, Unary::Relu), |x, _| x.unary(Unary::Log1p));
+    // The activation never falls, so it can wait until there is one vector for each text.
+    if sums { saturate(logits).reduce(Reduce::Sum, 1) } else { saturate(logits.reduce(Reduce::Max, 1)) }.squeeze(1)
 }
 
 /// `hidden_states[index]`, where a negative index counts from the end.
@@ -63,7 +117,7 @@ fn hidden_state<'g>(forward: &Forward<'g>, last_hidden_state: Tensor<'g>, index:
     })
 }
 
-fn pool<'g>(mode: PoolingMode, x: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
+fn pool<'g>(mode: PoolingMode, x: Tensor<'g>, mask: Tensor<'g>, places: Tensor<'g>) -> Tensor<'g> {
     match mode {
         PoolingMode::Cls => x.pick(heads::first(mask)),
         PoolingMode::LastToken => x.pick(heads::last(mask)),
@@ -75,8 +129,7 @@ fn pool<'g>(mode: PoolingMode, x: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
         }
         PoolingMode::WeightedMean => {
             // The first real token has the weight 1, the second 2, and so on.
-            let weights = x.builder().range(x.dim(1)).unsqueeze(0) + 1 - heads::first(mask).unsqueeze(1);
-            let (sum, total) = heads::weighted_sum(x, mask, Some(weights.cast(Dtype::Float)));
+            let (sum, total) = heads::weighted_sum(x, mask, Some((places + 1).cast(Dtype::Float)));
             sum / total
         }
     }
@@ -96,17 +149,25 @@ fn run_layer<'g>(w: &Scope<'g>, layer: &Layer<'_>, x: Tensor<'g>) -> Tensor<'g> 
             }
         }
         LayerKind::LayerNorm => w.layer_norm("norm", x, LAYER_NORM_EPSILON),
-        LayerKind::Normalize => x / (x * x).reduce(Reduce::Sum, 1).sqrt().max(MIN_NORM),
-        LayerKind::Dropout => x,
+        LayerKind::Normalize => normalize(x),
+        LayerKind::Identity => x,
     }
 }
 
-/// `x[:, :end]`. It comes after Normalize, so a truncated embedding is shorter than 1, as sentence-transformers' is.
+/// `x[..., :end]`. It comes after Normalize, so a truncated embedding is shorter than 1, as sentence-transformers' is.
 fn truncate(x: Tensor<'_>, end: i64) -> Result<Tensor<'_>> {
     let width = x.width() as i64;
     match if end < 0 { width + end } else { end } {
         ..=0 => Err(Error::input(format!("truncate_dim = {end} keeps nothing")).within(MODEL_SETTINGS)),
         kept if kept >= width => Ok(x),
-        kept => Ok(x.narrow(1, 0, kept as usize)),
+        kept => Ok(x.narrow(last_axis(x), 0, kept as usize)),
     }
+}
+
+fn normalize(x: Tensor<'_>) -> Tensor<'_> {
+    x / (x * x).reduce(Reduce::Sum, last_axis(x)).sqrt().max(MIN_NORM)
+}
+
+fn last_axis(x: Tensor<'_>) -> usize {
+    x.shape().len().saturating_sub(1)
 }

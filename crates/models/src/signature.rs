@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use lockstep_error::{Error, Result};
-use lockstep_graph::Symbol::{Batch, Choices, Past, Sequence, Source};
+use lockstep_graph::Symbol::{Batch, Choices, Past, Sequence, Source, Targets};
 use lockstep_graph::{Builder, Dim, Dtype, Graph, Tensor, shape};
 use lockstep_interface::Task::{self, *};
 use lockstep_interface::{Meaning, Stage, names};
 
 use crate::context::Context;
-use crate::family::{Decoder, Kind, Trunk};
+use crate::family::{Decoder, FamilyFacts, Kind, Trunk};
 use crate::forward::{Cache, EncoderOutput, Forward};
 use crate::heads::{self, home_made};
 use crate::scope::Scope;
-use crate::{Extra, Request, sentence};
+use crate::sentence::{self, Chain, LogitScore};
+use crate::{Extra, ExtraInput, Request};
 
 /// A task's graphs, and what their ports mean.
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub struct Signed {
 }
 
 /// Builds the graph of each stage. An error is an op whose operands did not fit; other problems are left in `context`.
-pub fn graphs(context: &Context<'_>, task: Task, request: &Request, takes_segments: bool) -> Result<Signed> {
+pub fn graphs(context: &Context<'_>, task: Task, request: &Request, facts: &FamilyFacts) -> Result<Signed> {
     let stages: &[Stage] = match task {
         Text2textGenerationWithPast => &[Stage::Encoder, Stage::FirstStep, Stage::NextStep],
         _ => &[Stage::Whole],
@@ -34,7 +35,7 @@ pub fn graphs(context: &Context<'_>, task: Task, request: &Request, takes_segmen
     for &stage in stages {
         let builder = Builder::default();
         let trunk = Scope::new(context, &builder, "", "").trunk();
-        let mut signature = Signature { trunk, task, request, takes_segments, meanings: &mut signed.meanings };
+        let mut signature = Signature { trunk, task, request, facts, meanings: &mut signed.meanings };
         match (stage, context.family.kind) {
             (Stage::Encoder, Kind::EncoderDecoder { encoder, .. }) => encoder_width = signature.encoder(encoder),
             (Stage::FirstStep, Kind::EncoderDecoder { decoder, .. }) => {
@@ -56,7 +57,7 @@ struct Signature<'g, 'm> {
     trunk: Scope<'g>,
     task: Task,
     request: &'g Request,
-    takes_segments: bool,
+    facts: &'g FamilyFacts,
     meanings: &'m mut BTreeMap<String, Meaning>,
 }
 
@@ -110,10 +111,26 @@ impl<'g> Signature<'g, '_> {
         let input_ids = self.per_token_input(names::INPUT_IDS, tokens, Meaning::TokenIds);
         let mask = self.per_token_input(names::ATTENTION_MASK, keys, Meaning::AttentionMask);
         let token_type_ids =
-            self.takes_segments.then(|| self.per_token_input(names::TOKEN_TYPE_IDS, tokens, Meaning::SegmentIds));
+            self.facts.takes_segments.then(|| self.per_token_input(names::TOKEN_TYPE_IDS, tokens, Meaning::SegmentIds));
         let position_ids =
             takes_positions.then(|| self.per_token_input(names::POSITION_IDS, tokens, Meaning::PositionIds));
-        Forward { token_type_ids, position_ids, cache, ..Forward::new(input_ids, Some(mask.cast(Dtype::Bool))) }
+        let text = Forward::new(input_ids, Some(mask.cast(Dtype::Bool)));
+        self.with_extra_inputs(Forward { token_type_ids, position_ids, cache, ..text })
+    }
+
+    fn with_extra_inputs(&mut self, mut forward: Forward<'g>) -> Forward<'g> {
+        let wanted = &self.request.inputs;
+        if wanted.contains(&ExtraInput::PermMask) {
+            let shape = shape![Batch, Sequence, Sequence];
+            forward.perm_mask = Some(self.input(names::PERM_MASK, Dtype::Float, shape, Meaning::PermutationMask));
+        }
+        if wanted.contains(&ExtraInput::TargetMapping) {
+            let shape = shape![Batch, Targets, Sequence];
+            forward.target_mapping =
+                Some(self.input(names::TARGET_MAPPING, Dtype::Float, shape, Meaning::TargetMapping));
+        }
+        forward.has_mems = wanted.contains(&ExtraInput::Mems);
+        forward
     }
 
     /// An integer for each token, as `[rows, length]`. Each choice of a multiple-choice question is a row.
@@ -126,15 +143,24 @@ impl<'g> Signature<'g, '_> {
     }
 
     fn task_outputs(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) {
+        if let Err(error) = self.try_task_outputs(forward, hidden) {
+            // The graph is thrown away, and the error is reported, once it has been built.
+            self.trunk.config().fail(error);
+        }
+    }
+
+    fn try_task_outputs(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) -> Result<()> {
         let (root, task) = (self.trunk.root(), self.task);
         let head = |hidden| (root.context.family.head)(&root, forward, hidden, task);
+        if let Some(own_head) = self.facts.own_head {
+            for (name, value, meaning) in own_head(&root, hidden) {
+                self.output(name, value, meaning);
+            }
+            return Ok(());
+        }
         match task {
             FeatureExtraction => self.output(names::LAST_HIDDEN_STATE, hidden, Meaning::Hidden),
-            SentenceEmbedding => {
-                let embeddings = sentence::embed(&self.trunk, forward, hidden);
-                self.output(names::TOKEN_EMBEDDINGS, embeddings.tokens, Meaning::Hidden);
-                self.output(names::SENTENCE_EMBEDDING, embeddings.sentence, Meaning::Embedding);
-            }
+            SentenceEmbedding => self.embeddings(forward, hidden)?,
             QuestionAnswering => {
                 let both = self.with_width(head(hidden), 2);
                 self.output(names::START_LOGITS, both.narrow(2, 0, 1).squeeze(2), Meaning::SoftmaxLogits);
@@ -144,16 +170,37 @@ impl<'g> Signature<'g, '_> {
                 let scores = self.with_width(head(hidden), 1);
                 self.output(names::LOGITS, scores.reshape(shape![Batch, Choices]), Meaning::SoftmaxLogits);
             }
+            TextClassification if sentence::scores_by_logits(root.context) => {
+                let score = LogitScore::read(root.context.description)?.of(&self.trunk, forward, hidden)?;
+                self.output(names::LOGITS, score, Meaning::Scores);
+            }
             TextClassification | TokenClassification => {
                 let logits = head(hidden);
                 self.output(names::LOGITS, logits, self.meaning_of_classes(logits.width()));
             }
             _ if self.request.last_logits => {
-                let last = hidden.pick(forward.tokens() - 1).unsqueeze(1);
+                let last = hidden.pick(hidden.dim(1) - 1).unsqueeze(1);
                 self.output(names::LOGITS, head(last), Meaning::SoftmaxLogits);
             }
             _ => self.output(names::LOGITS, head(hidden), Meaning::SoftmaxLogits),
         }
+        Ok(())
+    }
+
+    fn embeddings(&mut self, forward: &Forward<'g>, hidden: Tensor<'g>) -> Result<()> {
+        let mut chain = Chain::read(self.trunk.context.description)?;
+        chain.truncate_dim = self.request.truncate_dim.map(i64::from).or(chain.truncate_dim);
+        let prompt_length = chain
+            .takes_prompt_length()
+            .then(|| self.input(names::PROMPT_LENGTH, Dtype::Int, shape![Batch], Meaning::PromptLength));
+        let embeddings = chain.embed(&self.trunk, forward, hidden, prompt_length)?;
+        if let Some(tokens) = embeddings.tokens {
+            self.output(names::TOKEN_EMBEDDINGS, tokens, Meaning::Hidden);
+        }
+        if let Some(sentence) = embeddings.sentence {
+            self.output(names::SENTENCE_EMBEDDING, sentence, Meaning::Embedding);
+        }
+        Ok(())
     }
 
     /// How consumers read a classifier's output.
@@ -184,6 +231,10 @@ impl<'g> Signature<'g, '_> {
         for present in &recorded.presents {
             let meaning = Meaning::Present { kind: present.kind, feeds: format!("{}{}", names::PAST, present.name) };
             self.output(&format!("{}{}", names::PRESENT, present.name), present.tensor, meaning);
+        }
+        for (layer, &new_mems) in recorded.new_mems.iter().enumerate() {
+            self.state(&format!("{}{layer}", names::MEMS), Meaning::Memory);
+            self.output(&format!("{}{layer}", names::NEW_MEMS), new_mems, Meaning::NewMemory);
         }
     }
 

@@ -6,10 +6,10 @@ use lockstep_interface::Task::{self, *};
 use crate::audit::names::{head_is_stored, is_stored};
 use crate::context::Context;
 use crate::family::{Kind, TaskHead};
-use crate::{Request, labels};
+use crate::{ExtraInput, Request, labels, sentence};
 
 /// Endings of transformers' class names. The first that matches counts.
-const CLASS_ENDINGS: [(&str, Task); 13] = [
+const CLASS_ENDINGS: [(&str, Task); 14] = [
     ("ForMaskedLM", FillMask),
     ("ForPreTraining", FillMask),
     ("ForSequenceClassification", TextClassification),
@@ -19,6 +19,7 @@ const CLASS_ENDINGS: [(&str, Task); 13] = [
     ("ForMultipleChoice", MultipleChoice),
     ("ForNextSentencePrediction", NextSentencePrediction),
     ("ForConditionalGeneration", Text2textGenerationWithPast),
+    ("MTModel", Text2textGenerationWithPast),
     ("WithLMHeadModel", Text2textGenerationWithPast),
     ("ForCausalLM", TextGenerationWithPast),
     ("LMHeadModel", TextGenerationWithPast),
@@ -43,7 +44,23 @@ pub fn settle(context: &Context<'_>, request: &Request) -> Result<Settled> {
     if request.last_logits && !task.generates() {
         return Err(Error::input(format!("--last-logits is for generation, and the task is {task}")));
     }
+    if request.truncate_dim.is_some() && task != SentenceEmbedding {
+        return Err(Error::input(format!("--truncate-dim is for sentence-embedding, and the task is {task}")));
+    }
+    check_extra_inputs(request, task)?;
     Ok(settled)
+}
+
+fn check_extra_inputs(request: &Request, task: Task) -> Result<()> {
+    if task == MultipleChoice && !request.inputs.is_empty() {
+        return Err(Error::input(format!("--inputs is not implemented for {task}")));
+    }
+    let reads_each_prediction = matches!(task, FeatureExtraction | TextGeneration) && request.heads.is_empty();
+    if request.inputs.contains(&ExtraInput::TargetMapping) && !(reads_each_prediction && request.outputs.is_empty()) {
+        return Err(Error::input("--inputs target_mapping is for text-generation and feature-extraction")
+            .with_hint("pass one of those as --task, without --outputs and --head"));
+    }
+    Ok(())
 }
 
 /// Whether a head for this task comes with pretrained weights, rather than from fine-tuning.
@@ -60,7 +77,10 @@ fn choose(context: &Context<'_>, request: &Request) -> Result<Settled> {
     if let Some(task) = request.task {
         return stated(task);
     }
-    if context.description.modules.len() > 1 {
+    if sentence::scores_by_logits(context) {
+        return stated(TextClassification);
+    }
+    if context.description.modules.len() > 1 || context.description.is_static_embedding() {
         return stated(SentenceEmbedding);
     }
 
@@ -77,6 +97,11 @@ fn choose(context: &Context<'_>, request: &Request) -> Result<Settled> {
         }
     }
     Ok(Settled { task: guess(context, &stored)?, is_guess: true })
+}
+
+/// Whether that is all that follows a family's name in one of transformers' classes.
+pub fn is_class_ending(text: &str) -> bool {
+    CLASS_ENDINGS.iter().any(|(ending, _)| *ending == text)
 }
 
 /// What the name of one of transformers' classes says.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use lockstep_interface::names::*;
 
-const INPUTS: [(&str, &[&str]); 7] = [
+const INPUTS: [(&str, &[&str]); 10] = [
     (INPUT_IDS, &["ids", "tokens", "token_ids", "input_word_ids", "decoder_input_ids"]),
     (ATTENTION_MASK, &["mask", "input_mask", "attn_mask", "attention_masks"]),
     (TOKEN_TYPE_IDS, &["segment_ids", "input_type_ids", "type_ids", "token_types"]),
@@ -12,12 +12,20 @@ const INPUTS: [(&str, &[&str]); 7] = [
     (ENCODER_HIDDEN_STATES, &[]),
     (ENCODER_ATTENTION_MASK, &[]),
     (USE_CACHE_BRANCH, &[]),
+    (PERM_MASK, &[]),
+    (TARGET_MAPPING, &[]),
+    (PROMPT_LENGTH, &[]),
 ];
-const OUTPUTS: [(&str, &[&str]); 7] = [
+const OUTPUTS: [(&str, &[&str]); 12] = [
     (LAST_HIDDEN_STATE, &["last_hidden_states", "sequence_output"]),
     (LOGITS, &["prediction_logits", "prediction_scores"]),
     (START_LOGITS, &["output_start_logits", "start_scores"]),
     (END_LOGITS, &["output_end_logits", "end_scores"]),
+    (START_TOP_LOG_PROBS, &[]),
+    (START_TOP_INDEX, &[]),
+    (END_TOP_LOG_PROBS, &[]),
+    (END_TOP_INDEX, &[]),
+    (CLS_LOGITS, &[]),
     (TOKEN_EMBEDDINGS, &[]),
     (SENTENCE_EMBEDDING, &["sentence_embeddings"]),
     (POOLER_OUTPUT, &["pooled_output"]),
@@ -25,7 +33,7 @@ const OUTPUTS: [(&str, &[&str]); 7] = [
 
 /// `renames` lead from conventional names to the export's.
 pub fn input(name: &str, renames: &BTreeMap<String, String>) -> Option<String> {
-    conventional(name, renames, &INPUTS, &[(PAST, PAST), ("past.", PAST)])
+    conventional(name, renames, &INPUTS, &[(PAST, PAST), ("past.", PAST), (MEMS, MEMS)])
 }
 
 pub fn output(name: &str, renames: &BTreeMap<String, String>) -> Option<String> {
@@ -34,6 +42,7 @@ pub fn output(name: &str, renames: &BTreeMap<String, String>) -> Option<String> 
         ("present_key_values.", PRESENT),
         (HIDDEN_STATES, HIDDEN_STATES),
         (ATTENTIONS, ATTENTIONS),
+        (NEW_MEMS, NEW_MEMS),
     ];
     conventional(name, renames, &OUTPUTS, &numbered)
 }

@@ -21,7 +21,7 @@ impl Export {
             None
         } else if rank_of_ids == Some(3) {
             Some(Task::MultipleChoice)
-        } else if gives(names::START_LOGITS) || gives(names::END_LOGITS) {
+        } else if gives(names::START_LOGITS) || gives(names::END_LOGITS) || gives(names::START_TOP_INDEX) {
             Some(Task::QuestionAnswering)
         } else if gives(names::SENTENCE_EMBEDDING) {
             Some(Task::SentenceEmbedding)
@@ -89,7 +89,8 @@ fn dtype(element: Element) -> Dtype {
 fn axes(value: &Value, meaning: &Meaning) -> Vec<Axis> {
     let rank = value.axes.as_ref().map_or(0, Vec::len);
     let dynamic = |axis: usize| match (meaning, axis) {
-        (_, 0) => Axis::Batch,
+        (Meaning::Memory | Meaning::NewMemory, 0) => Axis::Dynamic,
+        (Meaning::Memory | Meaning::NewMemory, 1) | (_, 0) => Axis::Batch,
         (Meaning::TokenIds | Meaning::AttentionMask | Meaning::SegmentIds, 1) if rank == 3 => Axis::Choices,
         (Meaning::TokenIds | Meaning::SegmentIds | Meaning::PositionIds, _) => Axis::Tokens,
         (Meaning::Hidden | Meaning::LayerHidden, 1) => Axis::Tokens,

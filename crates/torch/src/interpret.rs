@@ -79,6 +79,7 @@ impl<'a> Batch<'a> {
                 x[0].f_masked_fill(&x[1].f_logical_not()?.f_reshape(spread)?, fill.0)
             }
             Op::NonZero(_) => x[0].f_nonzero()?.f_reshape(&shape),
+            Op::TopK(count) => x[0].f_topk(*count as i64, -1, true, true).map(|(_, places)| places),
             Op::CumSum { axis } => x[0].f_cumsum(*axis as i64, kind),
             Op::Reduce { kind: Reduce::Sum, axis } => x[0].f_sum_dim_intlist(*axis as i64, true, kind),
             Op::Reduce { kind: Reduce::Mean, axis } => x[0].f_mean_dim(*axis as i64, true, kind),
@@ -110,6 +111,8 @@ fn unary(kind: Unary, x: &Tensor) -> std::result::Result<Tensor, TchError> {
         Unary::Not => x.f_logical_not(),
         Unary::Abs => x.f_abs(),
         Unary::Sqrt => x.f_sqrt(),
+        Unary::Exp => x.f_exp(),
+        Unary::Log1p => x.f_log1p(),
         Unary::Sin => x.f_sin(),
         Unary::Cos => x.f_cos(),
         Unary::Tanh => x.f_tanh(),

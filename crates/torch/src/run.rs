@@ -38,7 +38,10 @@ pub fn run(
     }
     let mut outputs: Vec<_> = inputs.iter().map(|_| Vec::new()).collect();
     for (name, id) in wanted {
-        outputs.iter_mut().zip(run.value(id)?).for_each(|(outputs, value)| outputs.push((name.into(), value)));
+        for (outputs, value) in outputs.iter_mut().zip(run.value(id)?) {
+            // Indices are compared as floats, like all else.
+            outputs.push((name.into(), value.f_to_kind(interpret::kind(Dtype::Float, arithmetic))?));
+        }
     }
     Ok(outputs)
 }

@@ -13,6 +13,7 @@ use crate::judge::Rule;
 use crate::measure::{self, Comparison, FiniteRange, Measurement};
 use crate::rejections::reject_nan;
 use crate::report::Report;
+use crate::ties;
 use crate::{Case, CaseKind, Plan, Subject, Tolerance, diagnose, samples};
 
 pub(crate) const NO_F64: &str =
@@ -164,6 +165,9 @@ impl<'a> LiveCheck<'a> {
         let mut outcomes = Vec::new();
         for (step, (expected, actual)) in expected.iter().zip(actual).enumerate() {
             let stage = expected.call.stage;
+            let untied = ties::break_as_reference(&expected.outputs, &actual.outputs);
+            let untied = untied.map(|outputs| Step { call: actual.call.clone(), outputs });
+            let actual = untied.as_ref().unwrap_or(actual);
             for port in &self.plan.interface.ports(stage)?.outputs {
                 // An output that the export lacks was dealt with when its names were matched.
                 if findings.subject().export.part(stage).output(&port.name).is_none() {

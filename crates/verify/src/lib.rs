@@ -21,6 +21,7 @@ mod settings;
 mod subject;
 mod survey;
 mod tables;
+mod ties;
 mod weights;
 
 pub use cases::{Case, CaseKind, Declared, DeclaredInput, GivenTensors, Plan};

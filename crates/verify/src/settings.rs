@@ -27,6 +27,8 @@ pub struct Settings {
     pub seed: u64,
     pub texts: Vec<String>,
     pub samples: Option<Samples>,
+    /// The name of the model's prompt that goes before each sample. Unless given, its default one does.
+    pub prompt: Option<String>,
     /// Inputs of the user's own, a case each.
     pub tensors: Vec<GivenTensors>,
     /// A case that was kept from an earlier check.
@@ -91,6 +93,7 @@ impl Default for Settings {
             seed: 0,
             texts: Vec::new(),
             samples: None,
+            prompt: None,
             tensors: Vec::new(),
             kept_case: None,
             min_share: None,

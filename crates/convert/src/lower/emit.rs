@@ -107,6 +107,12 @@ impl<'a> Emitter<'a> {
         names
     }
 
+    /// The places of the greatest elements along the last axis.
+    pub fn top_k(&mut self, x: &Name, count: usize) -> Name {
+        let count = self.ints(&[count as i64]);
+        self.op_with_outputs("TopK", &[x, &count], Vec::new(), 2).swap_remove(1)
+    }
+
     pub fn new_name(&mut self, kind: &str) -> Name {
         self.names += 1;
         format!("/{}{}{kind}_{}", self.prefix, self.scope, self.names - 1).into()

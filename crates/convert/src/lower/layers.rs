@@ -15,6 +15,11 @@ impl Lowering<'_> {
             Unary::Not => "Not",
             Unary::Abs => "Abs",
             Unary::Sqrt => "Sqrt",
+            Unary::Exp => "Exp",
+            Unary::Log1p => {
+                let one_more = onnx.op_with_number("Add", x, 1.0);
+                return onnx.op("Log", &[&one_more]);
+            }
             Unary::Sin => "Sin",
             Unary::Cos => "Cos",
             Unary::Tanh => "Tanh",

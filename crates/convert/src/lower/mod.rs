@@ -204,6 +204,7 @@ impl<'a> Lowering<'a> {
                 self.symbols.insert(*count, AxisOfValue { value: positions.clone(), axis: 0 });
                 positions
             }
+            Op::TopK(count) => self.onnx.top_k(inputs[0], *count),
             Op::CumSum { axis } => {
                 let axis = self.onnx.int(*axis as i64);
                 self.onnx.op("CumSum", &[inputs[0], &axis])

@@ -172,6 +172,10 @@ impl<'g> Packer<'g> {
             }
             Op::SplitHeads(heads) => self.split_heads(copies.original, node.operands[0], *heads),
             Op::RmsNorm { epsilon } => Some(from_trimmed(x.trimmed?.rms_norm(copies.of(node.operands[1]), epsilon.0))),
+            Op::Narrow { axis: 3, .. } | Op::Concat { axis: 3 } => {
+                let parts: Option<Vec<_>> = node.operands.iter().map(|&operand| self.forms[operand].trimmed).collect();
+                Some(from_trimmed(copies.builder.push(node.op.clone(), &parts?)))
+            }
             Op::Rotary => {
                 let [cos, sin] = [1, 2].map(|operand| self.trim(copies.of(node.operands[operand]), &[1]));
                 Some(from_trimmed(x.trimmed?.rotary(cos, sin)))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use lockstep_checkpoint::{Description, Json, TOKENIZER_FILES, setting};
 use lockstep_error::{Error, Result};
 use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
-use lockstep_models::FAMILIES;
+use lockstep_models::Family;
 use lockstep_text::{Loaded, OtherReadings, Tokenizer, TokenizerSource};
 
 use super::ModelFiles;
@@ -128,7 +128,7 @@ fn source_of_checkpoint<'a>(model: &ModelFiles<'a>) -> TokenizerSource<'a> {
 /// With no model defined, the family and its limit are taken from the config.
 pub fn source_of_files<'a>(files: &'a BTreeMap<String, PathBuf>, config: &'a Json) -> TokenizerSource<'a> {
     let model_type = setting(config, "model_type").as_str().unwrap_or_default();
-    let of_family = FAMILIES.iter().find(|family| family.model_type == model_type).map(|family| family.tokenizer);
+    let of_family = Family::named(model_type).map(|family| family.tokenizer);
     let table_rows = setting(config, "max_position_embeddings").as_u64().or(setting(config, "n_positions").as_u64());
     let unused_rows = of_family.map_or(0, |tokenizer| tokenizer.reserved_positions);
     TokenizerSource {
@@ -137,6 +137,7 @@ pub fn source_of_files<'a>(files: &'a BTreeMap<String, PathBuf>, config: &'a Jso
         default_class: of_family.map(|tokenizer| tokenizer.default_class),
         imposed_class: of_family.and_then(|tokenizer| tokenizer.imposed_class),
         positions: table_rows.map(|rows| rows.saturating_sub(unused_rows) as usize),
+        is_bare: of_family.is_some_and(|tokenizer| tokenizer.is_bare),
         lowercase: None,
     }
 }

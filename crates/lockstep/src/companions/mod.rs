@@ -74,7 +74,7 @@ pub fn compare_with_source(
     if model.has_config {
         ExpectedConfig::of(model)?.compare(folder, interface, &mut findings)?;
     }
-    if let Some(modules) = ExpectedModules::of(model.description)?.filter(|_| model.has_config) {
+    if let Some(modules) = ExpectedModules::of(model)?.filter(|_| model.has_config) {
         modules.compare(folder, &mut findings)?;
     }
     findings.add_to(report);
@@ -104,7 +104,7 @@ impl Expected {
             slow_tokenizer: tokenizer.map(|tokenizer| ExpectedSlowTokenizer::of(model, tokenizer)).transpose()?,
 
             config: model.has_config.then(|| ExpectedConfig::of(model)).transpose()?,
-            modules: ExpectedModules::of(model.description)?.filter(|_| model.has_config),
+            modules: ExpectedModules::of(model)?.filter(|_| model.has_config),
         })
     }
 

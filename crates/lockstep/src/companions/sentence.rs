@@ -3,15 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use lockstep_checkpoint::{Description, Json, Weights, setting};
+use lockstep_checkpoint::{Json, Weights, setting};
 use lockstep_error::Result;
 use lockstep_files::file_names::{CONFIG, MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use lockstep_files::{check_inside, read_json};
+use lockstep_models::PYLATE_KEYS;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Findings, config_in, differs};
+use super::write::exported_model_settings;
+use super::{Findings, ModelFiles, config_in, differs};
 
 /// In sentence-transformers' order of preference.
 const WEIGHTS_NAMES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
@@ -40,7 +42,8 @@ struct ModuleEntry {
 
 impl ExpectedModules {
     /// Nothing unless the model is a sentence-transformers folder.
-    pub fn of(description: &Description) -> Result<Option<Self>> {
+    pub fn of(model: &ModelFiles<'_>) -> Result<Option<Self>> {
+        let description = model.description;
         let Some((trunk, after_trunk)) = description.modules.split_first() else { return Ok(None) };
         let mut modules = vec![ExpectedModule { kind: trunk.kind.clone(), config: Json::new(), weights_digest: None }];
         for module in after_trunk {
@@ -54,7 +57,7 @@ impl ExpectedModules {
         }
         Ok(Some(Self {
             modules,
-            settings: model_settings(&description.settings(MODEL_SETTINGS)?),
+            settings: model_settings(&exported_model_settings(model)?),
             lowercases: setting(&trunk.config, "do_lower_case") == true,
         }))
     }
@@ -110,7 +113,7 @@ impl ExpectedModule {
         let (own_folder, config_name) = (folder.join(path), path.join(CONFIG).display().to_string());
         let has_config = own_folder.join(CONFIG).is_file();
         let found = module_settings(&self.kind, config_in(&own_folder, CONFIG)?);
-        if !has_config && ["Pooling", "Dense"].contains(&self.kind.as_str()) {
+        if !has_config && ["Pooling", "Dense", "SpladePooling", "LogitScore"].contains(&self.kind.as_str()) {
             findings.problems.push(format!("the export's {MODULES} needs {config_name}, which is not there"));
         } else {
             // Keys come and go between versions of sentence-transformers, so only shared ones are compared.
@@ -152,7 +155,7 @@ fn model_settings(file: &Json) -> Json {
     settings.insert("prompts".into(), prompts.into());
     settings
         .insert("similarity_fn_name".into(), setting(file, "similarity_fn_name").as_str().unwrap_or("cosine").into());
-    for key in ["default_prompt_name", "truncate_dim", "activation_fn"] {
+    for key in ["default_prompt_name", "truncate_dim", "activation_fn"].into_iter().chain(PYLATE_KEYS) {
         settings.insert(key.into(), setting(file, key).clone());
     }
     settings

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use lockstep_checkpoint::{Json, setting};
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::{SENTENCEPIECE, TOKENIZER_CONFIG};
+use lockstep_files::file_names::{SENTENCEPIECE, SOURCE_PIECES, TARGET_PIECES, TOKENIZER_CONFIG};
 use lockstep_files::{read_json, read_text};
 use lockstep_text::{Text, Tokenizer};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::ModelFiles;
 use super::{Findings, config_in, differs};
 
-const VOCABULARY_FILES: [&[&str]; 2] = [&["vocab.txt", "vocab.json", "merges.txt"], &SENTENCEPIECE];
+const VOCABULARY_FILES: [&[&str]; 2] =
+    [&["vocab.txt", "vocab.json", "merges.txt", SOURCE_PIECES, TARGET_PIECES], &SENTENCEPIECE];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ExpectedSlowTokenizer {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::Json;
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::{CONFIG, MODULES, TOKENIZER_JSON};
+use lockstep_files::file_names::{CONFIG, MODEL_SETTINGS, MODULES, TOKENIZER_JSON};
 use lockstep_files::{folder_of, read_json};
 use lockstep_models::Definition;
 use lockstep_text::Tokenizer;
@@ -80,6 +80,9 @@ fn plan(model: &ModelFiles<'_>, tokenizer: Option<&Tokenizer>) -> Result<BTreeMa
         files.remove(TOKENIZER_JSON);
     }
 
+    if model.definition.is_some_and(|definition| definition.truncate_dim.is_some()) {
+        files.insert(MODEL_SETTINGS.into(), pretty(&exported_model_settings(model)?)?);
+    }
     // The trunk's files are at the root of an export, wherever the source keeps them.
     if description.modules.first().is_some_and(|trunk| !trunk.path.is_empty())
         && let Some(path) = description.files.get(MODULES)
@@ -99,6 +102,14 @@ fn plan(model: &ModelFiles<'_>, tokenizer: Option<&Tokenizer>) -> Result<BTreeMa
 
 fn pretty(json: &impl Serialize) -> Result<Contents> {
     serde_json::to_string_pretty(json).map(Contents::Text).map_err(Error::environment)
+}
+
+/// sentence-transformers' settings of the whole model, with the user's `truncate_dim`.
+pub fn exported_model_settings(model: &ModelFiles<'_>) -> Result<Json> {
+    let mut settings = model.description.settings(MODEL_SETTINGS)?;
+    let truncate_dim = model.definition.and_then(|definition| definition.truncate_dim);
+    settings.extend(truncate_dim.map(|dimensions| ("truncate_dim".into(), dimensions.into())));
+    Ok(settings)
 }
 
 /// The config, with the sizes that the tensors decide or that consumers cannot work out.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::{
-    Arrays, Calibration, Chain, Facts, Interface, LayerStatistics, Loss, Stage, Task, TokenBatch, TokenRow,
+    Arrays, Calibration, Chain, Facts, Interface, LayerStatistics, Loss, Side, Stage, Task, TokenBatch, TokenRow,
 };
 use lockstep_reference::Libtorch;
 use lockstep_text::{SampleFile, Text, Tokenizer};
@@ -147,13 +147,16 @@ fn random_tokens(facts: &Facts) -> impl FnMut() -> u32 {
 /// No longer than the model takes, and with the token that it requires.
 fn fitted(ids: &[u32], segments: &[u32], facts: &Facts) -> TokenRow {
     let mut row = TokenRow::new(ids, segments);
+    row.pad(facts.min_tokens.unwrap_or(0), 0, 0, Side::Left);
     row.truncate(facts.positions.unwrap_or(usize::MAX), facts.required_token);
     row
 }
 
 fn inputs(rows: Vec<TokenRow>, interface: &Interface) -> Result<Arrays> {
     let batch = TokenBatch::new(rows)?;
-    Ok(if interface.task == Task::MultipleChoice { batch.with_choices(1)? } else { batch }.inputs())
+    let mut inputs = if interface.task == Task::MultipleChoice { batch.with_choices(1)? } else { batch }.inputs();
+    interface.ports(interface.first_stage())?.add_defaults(&mut inputs)?;
+    Ok(inputs)
 }
 
 fn is_finite(statistics: &LayerStatistics) -> bool {

@@ -13,7 +13,7 @@ use lockstep_verify::report::Report;
 use lockstep_verify::{Declared, Precisions, Settings};
 
 use super::calibration::Calibrator;
-use super::{Conversion, genai};
+use super::{Conversion, external_data, genai};
 use crate::metadata::Metadata;
 use crate::opened::{self, Opened};
 use crate::publish::{self, Preview};
@@ -62,7 +62,7 @@ impl<'a> Job<'a> {
         let (mut variants, mut signatures, mut warnings) = (Vec::new(), Vec::new(), opened.warnings());
         for &precision in &precisions {
             let request = Request { task: Some(interface.task), ..model.request() };
-            let metadata = Metadata::new(request, options.for_model(model, interface.task, precision));
+            let metadata = Metadata::new(request, options.for_model(model, interface, precision));
             if let Some(given) = options.opset.filter(|&given| given != metadata.options.opset) {
                 warnings.push(format!(
                     "{precision} is written at opset {}, since {given} lacks it",
@@ -126,12 +126,17 @@ impl<'a> Job<'a> {
                 publish::uninterrupted(|| genai::write(&opened.definition.interface, options, &file, folder))?;
             }
 
+            let finish_graphs = || {
+                joined(graphs)?;
+                let names = variants.iter().flat_map(|variant| &variant.files);
+                publish::uninterrupted(|| external_data::state(folder, graph_folder, names))
+            };
             let Some(checker) = checker else {
                 opened::discard(tokenizer);
-                return joined(graphs).map(|()| Conversion { task, files: Vec::new(), warnings, report: None });
+                return finish_graphs().map(|()| Conversion { task, files: Vec::new(), warnings, report: None });
             };
             let wait_for_graphs = || {
-                joined(graphs)?;
+                finish_graphs()?;
                 let Some(Preview { folder, staying }) = before_check()? else { return Ok(None) };
                 let (names, out) = (staying.join(", "), shown_as.display());
                 warnings.push(format!("these files stay in {out}, and are checked with the export: {names}"));

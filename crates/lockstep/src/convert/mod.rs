@@ -1,6 +1,7 @@
 //! `convert`: write an export, check it, and only then put it in place.
 
 mod calibration;
+mod external_data;
 mod genai;
 mod job;
 

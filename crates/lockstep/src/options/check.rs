@@ -63,6 +63,8 @@ pub struct CheckOptions {
     pub runtime: RuntimeOptions,
     /// A file of texts to check too.
     pub samples: SampleOptions,
+    /// The name of the model's prompt that goes before each sample. Unless given, its default one does.
+    pub prompt: Option<String>,
     /// Samples that are run at a time, 16 unless given.
     pub batch_size: Option<usize>,
     /// Cuts samples to this many tokens. For questions it is the window, 384 unless given.
@@ -151,6 +153,7 @@ impl CheckOptions {
             ));
         }
         self.samples.check_combination()?;
+        self.samples.require_file("--prompt", self.prompt.is_some())?;
         self.samples.require_file("--batch-size", self.batch_size.is_some())?;
         self.samples.require_file("--max-length", self.max_length.is_some())?;
         self.samples.require_file("--window-overlap", self.window_overlap.is_some())?;
@@ -227,6 +230,7 @@ impl CheckOptions {
             seed: self.seed,
             texts: self.texts.clone(),
             samples,
+            prompt: self.prompt.clone(),
             tensors: self.tensors.iter().map(|path| GivenTensors::read(path)).collect::<Result<_>>()?,
             kept_case: self.case.as_deref().map(lockstep_files::read_json).transpose()?,
             min_share: self.min_share,

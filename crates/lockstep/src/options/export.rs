@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use lockstep_convert::{BLOCKS_OPSET, OPSETS};
 use lockstep_error::{Error, Result};
-use lockstep_interface::Task;
-use lockstep_interface::names::{LAST_HIDDEN_STATE, TOKEN_EMBEDDINGS};
+use lockstep_interface::Interface;
+use lockstep_interface::names::{LAST_HIDDEN_STATE, SENTENCE_EMBEDDING, TOKEN_EMBEDDINGS};
 use serde::Deserialize;
 
 use crate::{InputType, Model, Precision};
@@ -66,9 +66,15 @@ impl ExportOptions {
         if precision == Precision::Int4 && OPSETS.contains(&opset) { opset.max(BLOCKS_OPSET) } else { opset }
     }
 
-    pub(crate) fn for_model(&self, model: &Model, task: Task, precision: Precision) -> lockstep_convert::Options {
+    pub(crate) fn for_model(
+        &self,
+        model: &Model,
+        interface: &Interface,
+        precision: Precision,
+    ) -> lockstep_convert::Options {
         let mut renames = std::collections::BTreeMap::new();
-        if self.layout == Layout::Hub && task == Task::SentenceEmbedding {
+        let gives = |name: &str| interface.outputs().any(|port| port.name == name);
+        if self.layout == Layout::Hub && gives(TOKEN_EMBEDDINGS) && gives(SENTENCE_EMBEDDING) {
             // sentence-transformers does its own pooling, and reads the tokens under the trunk's name.
             renames.insert(TOKEN_EMBEDDINGS.into(), LAST_HIDDEN_STATE.into());
         }

@@ -13,7 +13,7 @@ use crate::{CheckOptions, ExportOptions, Model};
 /// Fields that hold another struct of options. Its keys are in the same flat table, and are taken on their own.
 const NESTED: [&str; 2] = ["source", "runtime"];
 /// Keys whose items may also be joined by commas.
-const COMMA_SEPARATED: [&str; 3] = ["outputs", "skip", "dtypes"];
+const COMMA_SEPARATED: [&str; 4] = ["outputs", "inputs", "skip", "dtypes"];
 
 /// The options of a conversion and its check.
 pub struct Options {

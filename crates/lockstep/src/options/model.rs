@@ -4,7 +4,7 @@ use std::path::Path;
 
 use lockstep_error::{Error, Result};
 use lockstep_interface::Task;
-use lockstep_models::{Extra, Head, Request};
+use lockstep_models::{Extra, ExtraInput, Head, Request};
 use lockstep_reference::python::Connection;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -52,6 +52,10 @@ pub struct Model {
     pub task: Option<Task>,
     /// Further outputs.
     pub outputs: Vec<Extra>,
+    /// Further inputs, which XLNet has.
+    pub inputs: Vec<ExtraInput>,
+    /// Keeps only so many of an embedding's first dimensions.
+    pub truncate_dim: Option<u32>,
     /// Home-made heads, whose outputs take the place of a task's.
     #[serde(rename = "head", deserialize_with = "heads_from_text")]
     pub heads: Vec<Head>,
@@ -89,6 +93,8 @@ impl Model {
             ("--base", source.base.is_some()),
             ("--prefix", source.prefix.is_some()),
             ("--outputs", !self.outputs.is_empty()),
+            ("--inputs", !self.inputs.is_empty()),
+            ("--truncate-dim", self.truncate_dim.is_some()),
             ("--head", !self.heads.is_empty()),
             ("--leave-out", !self.leave_out.is_empty()),
         ];
@@ -110,6 +116,8 @@ impl Model {
         Request {
             task: self.task,
             outputs: self.outputs.clone(),
+            inputs: self.inputs.clone(),
+            truncate_dim: self.truncate_dim,
             heads: self.heads.clone(),
             prefix: self.source.prefix.clone(),
             leave_out: self.leave_out.clone(),

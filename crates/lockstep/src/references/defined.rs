@@ -29,7 +29,15 @@ pub fn start_defined(
         _ if options.uses_transformers() => {
             transformers::refuse_heads(&request.heads)?;
             let connection = tokenizers_python.insert(python.connect(options)?).clone();
-            transformers::load(connection, source, &opened.checkpoint, &interface, Some(interface.task), options)?
+            transformers::load(
+                connection,
+                source,
+                &opened.checkpoint,
+                &interface,
+                Some(interface.task),
+                request.truncate_dim,
+                options,
+            )?
         }
         _ => {
             let reference = Box::new(start_libtorch(opened, &mut interface, options)?);

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use lockstep_checkpoint::{Checkpoint, Json, setting};
 use lockstep_error::{Error, Result};
+use lockstep_files::file_names::MODEL_SETTINGS;
 use lockstep_files::read_json;
-use lockstep_interface::{Interface, Meaning, Task};
+use lockstep_interface::{Interface, Meaning, Task, names};
 use lockstep_models::{Audit, Head};
 use lockstep_reference::python::{Connection, LoadedModel, ModelSource, Pretrained};
 
@@ -24,6 +25,7 @@ pub fn load(
     checkpoint: &Checkpoint,
     interface: &Interface,
     task: Option<Task>,
+    truncate_dim: Option<u32>,
     options: &CheckOptions,
 ) -> Result<LoadedModel> {
     let (description, name) = (&checkpoint.description, &source.name);
@@ -31,7 +33,15 @@ pub fn load(
         Error::input(format!("transformers loads only a folder that save_pretrained wrote, and {name} is none"))
             .with_hint(USE_A_MODULE)
     })?;
-    let is_sentence_model = task == Some(Task::SentenceEmbedding);
+    let has_module = |kind: &str| description.modules.iter().any(|module| module.kind == kind);
+    let is_sentence_model =
+        task == Some(Task::SentenceEmbedding) || (task == Some(Task::TextClassification) && has_module("LogitScore"));
+    let sentence_class = match setting(&description.settings(MODEL_SETTINGS)?, "model_type").as_str() {
+        _ if has_module("LogitScore") => "CrossEncoder",
+        _ if has_module("SpladePooling") => "SparseEncoder",
+        Some("MultiVectorEncoder" | "ColBERT") => "MultiVectorEncoder",
+        _ => "SentenceTransformer",
+    };
     // sentence-transformers would import it from a local folder unasked.
     let foreign_module = description.modules.iter().find(|module| module.kind.contains('.') && is_sentence_model);
     if let Some(module) = foreign_module.filter(|_| !options.trust_remote_code) {
@@ -63,9 +73,15 @@ pub fn load(
         classes: classes(&description.config, task, options.trust_remote_code),
         adapter: folders.adapter.clone().filter(|adapter| *adapter != folders.weights),
         sentence_folder: is_sentence_model.then(|| folders.root.clone()),
+        sentence_class,
+        truncate_dim,
         eager_attention: interface.outputs().any(|port| port.meaning == Meaning::LayerAttention),
         trust_remote_code: options.trust_remote_code,
     };
+    if interface.outputs().any(|port| port.name == names::START_TOP_INDEX) {
+        // No Auto class leads to the beam head.
+        pretrained.classes = vec!["XLNetForQuestionAnswering".into()];
+    }
     if options.trust_remote_code && !Path::new(name).exists() && folders.adapter.is_none() {
         // Lockstep downloads no code, so transformers is sent to the Hub for the commit that is in the cache.
         pretrained.revision = folders.root.file_name().map(|commit| commit.to_string_lossy().into());

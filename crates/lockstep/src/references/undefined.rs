@@ -65,8 +65,15 @@ impl Undefined {
         let draft =
             Draft::new(export, renames, task.or(from_config::task(&files.description.config)), files, &model.source)?;
 
-        let loaded =
-            transformers::load(connection.clone(), &model.source, checkpoint, &draft.interface, task, options)?;
+        let loaded = transformers::load(
+            connection.clone(),
+            &model.source,
+            checkpoint,
+            &draft.interface,
+            task,
+            model.truncate_dim,
+            options,
+        )?;
         let left_out = [&loaded.described.unexpected[..], &checkpoint.unread_files].concat();
         let mut undefined = draft.with_python(loaded, model.last_logits, settings)?;
         (undefined.started.left_out, undefined.started.transformers) = (left_out, Some(connection));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lockstep_error::{Error, Result};
-use lockstep_metrics::{ContextWindow, Item, softmax};
+use lockstep_metrics::{ContextWindow, Item, softmax, spans_of_beams};
 use lockstep_text::{Encoded, Tokenizer};
 use ndarray::ArrayD;
 
@@ -17,8 +17,14 @@ pub fn best(tokenizer: &Tokenizer, item: &Item, outputs: &RowOutputs) -> Result<
     let context = item.context();
     let mut answers: Vec<Answer> = Vec::new();
     for ((window, row), logits) in item.windows.iter().zip(&item.rows).zip(outputs) {
-        let [starts, ends] = [0, 1].map(|side| probabilities(tokenizer, window, row, &logits[side]));
-        for (score, tokens) in candidates(&starts, &ends) {
+        let spans = if logits[0].ndim() == 2 {
+            let spans = spans_of_beams(window, &logits[0].view(), MAX_ANSWER_TOKENS);
+            spans.into_iter().map(|(score, tokens)| (f64::from(score), tokens)).collect()
+        } else {
+            let [starts, ends] = [0, 1].map(|side| probabilities(tokenizer, window, row, &logits[side]));
+            candidates(&starts, &ends)
+        };
+        for (score, tokens) in spans {
             let bytes = whole_words(window, tokens);
             let bytes = context.floor_char_boundary(bytes.start)..context.ceil_char_boundary(bytes.end);
             let (before, answer) = (&context[..bytes.start], context.get(bytes).unwrap_or_default());
@@ -30,6 +36,10 @@ pub fn best(tokenizer: &Tokenizer, item: &Item, outputs: &RowOutputs) -> Result<
                 }
             }
         }
+    }
+    if answers.is_empty() && !item.windows.is_empty() && outputs.iter().all(|row| row[0].ndim() == 2) {
+        // No beam ended inside the context.
+        return Ok(Answer { answer: String::new(), score: 0.0, start: 0, end: 0 });
     }
     answers.into_iter().min_by(|a, b| b.score.total_cmp(&a.score)).ok_or_else(|| {
         Error::input("the question has no context").with_hint("pass it with --pair, or in a column named context")

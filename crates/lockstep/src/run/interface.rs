@@ -13,7 +13,7 @@ const DECIDING: [&str; 5] =
 
 /// Also gives the export's outputs that have no conventional name their own.
 pub fn of(served: &mut Served, given: Option<Task>) -> Result<Interface> {
-    let Served { export, tokenizer, config } = served;
+    let Served { export, tokenizer, config, .. } = served;
     if !export.first().takes_tokens() {
         return Err(Error::input("the export takes no token ids, so it cannot be given a text"));
     }
@@ -36,7 +36,12 @@ pub fn of(served: &mut Served, given: Option<Task>) -> Result<Interface> {
     ports.outputs.sort_by_key(|port| DECIDING.iter().position(|name| *name == port.name).unwrap_or(DECIDING.len()));
     let is_by_token =
         matches!(task, Task::TokenClassification | Task::QuestionAnswering | Task::FillMask | Task::FeatureExtraction);
-    for port in ports.outputs.iter_mut().filter(|port| is_by_token && port.meaning != Meaning::Embedding) {
+    let has_tokens = |port: &&mut Port| match port.meaning {
+        Meaning::Hidden => true,
+        Meaning::Embedding | Meaning::NewMemory => false,
+        _ => is_by_token && !names::BEAM_ANSWER.contains(&port.name.as_str()),
+    };
+    for port in ports.outputs.iter_mut().filter(has_tokens) {
         // A signature does not say which axis runs over the tokens, and padding must be told from them.
         let axes = [Axis::Batch, Axis::Tokens].into_iter().chain(port.axes.iter().skip(2).copied()).collect();
         *port = Port::new(&port.name, port.dtype, axes, port.meaning.clone(), Stage::Whole, &facts);

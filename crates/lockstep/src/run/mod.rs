@@ -42,6 +42,8 @@ pub struct RunOptions {
     pub batch_size: Option<usize>,
     /// Cuts texts to this many tokens. For questions it is the window, 384 unless given.
     pub max_length: Option<usize>,
+    /// The name of the model's prompt that goes before each text. Unless given, its default one does.
+    pub prompt: Option<String>,
     /// How ONNX Runtime is run.
     pub runtime: RuntimeOptions,
     /// Shows downloads on standard error.
@@ -75,8 +77,11 @@ pub fn run(
     let declared = declared_inputs(&export.first().inputs, &export.first().signature);
     // Rows of one length need no padding, which can change what a model with absolute positions gives.
     let has_fixed_length = export.first().input(names::INPUT_IDS).is_some_and(|ids| ids.fixed(1).is_some());
-    let settings =
-        Settings { skip: Vec::from_iter((!has_fixed_length).then_some(CaseKind::Padding)), ..Settings::default() };
+    let settings = Settings {
+        skip: Vec::from_iter((!has_fixed_length).then_some(CaseKind::Padding)),
+        prompt: options.prompt.clone(),
+        ..Settings::default()
+    };
     let plan = Plan::without_cases(&interface, &declared, Some(tokenizer), &settings)?;
     let longest = options.max_length.into_iter().chain(tokenizer.max_length()).min().unwrap_or(usize::MAX);
     let batching = Batching {
@@ -105,9 +110,13 @@ pub fn run(
 
 fn outcome(served: &Served, interface: &Interface, item: &Item, rows: &RowOutputs) -> Result<Outcome> {
     let (goal, labels) = (goal(interface), &interface.facts.labels);
-    let by_token = matches!(goal, Goal::Tags | Goal::Tokens) || interface.task == Task::FeatureExtraction;
+    let is_pooled =
+        interface.task == Task::SentenceEmbedding && interface.outputs().any(|port| port.fixed(2).is_none());
+    let by_token = matches!(goal, Goal::Tags | Goal::Tokens) || (goal == Goal::Embedding && !is_pooled);
+    let has_spans = interface.outputs().any(|port| port.name == names::START_TOP_INDEX);
     let is_usable = |outputs: &Vec<ArrayD<f32>>| {
-        let has_rank = |output: &ArrayD<f32>| goal == Goal::Values || output.ndim() == if by_token { 2 } else { 1 };
+        let has_rank =
+            |output: &ArrayD<f32>| goal == Goal::Values || has_spans || output.ndim() == if by_token { 2 } else { 1 };
         outputs.len() == if goal == Goal::Answer { 2 } else { 1 } && outputs.iter().all(has_rank)
     };
     let Some(first) = rows.first().and_then(|outputs| outputs.first()).filter(|_| rows.iter().all(is_usable)) else {
@@ -120,7 +129,9 @@ fn outcome(served: &Served, interface: &Interface, item: &Item, rows: &RowOutput
     let values = |output: &ArrayD<f32>| -> Vec<f32> { output.iter().copied().collect() };
     Ok(match goal {
         Goal::Label | Goal::Labels | Goal::Score => {
-            let is_regression = setting(&served.config, "problem_type") == "regression";
+            let activation = setting(&served.sentence_settings, "activation_fn").as_str();
+            let is_identity = activation.is_some_and(|class| class.ends_with(".Identity")) && goal == Goal::Score;
+            let is_regression = is_identity || setting(&served.config, "problem_type") == "regression";
             label(goal, is_regression, &values(first), labels)?
         }
         Goal::Choice if item.sample.choices.is_empty() => {

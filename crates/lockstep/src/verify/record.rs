@@ -63,7 +63,7 @@ pub fn record(
     if export.calibration.is_some() {
         return Err(Error::input("a recording holds no weights, so --calibration does not apply"));
     }
-    let options = export.for_model(model, definition.interface.task, precision);
+    let options = export.for_model(model, &definition.interface, precision);
     let files = lockstep_convert::signatures(&definition.interface, &definition.graphs, &options)?;
     let signatures: Vec<_> = files.into_iter().map(|(_, signature)| signature).collect();
     let declared = declared_by_signature(&definition.interface, signatures.first())?;

@@ -177,6 +177,7 @@ fn every_familys_export_loads_as_the_tokenizer_that_it_was_written_from() {
                 let path = sandbox.path(folder).display().to_string();
                 let description = lockstep_checkpoint::Source { model: path, ..Default::default() }.describe().unwrap();
                 let source = TokenizerSource {
+                    is_bare: false,
                     files: &description.files,
                     model_config: &description.config,
                     default_class: Some(family.tokenizer.default_class),

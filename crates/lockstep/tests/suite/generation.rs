@@ -23,6 +23,24 @@ fn each_setting_gives_transformers_text() {
 }
 
 #[test]
+fn a_translator_is_told_both_languages() {
+    for (family, run) in golden("translated").as_object().unwrap() {
+        let [source, target, prompt, text] =
+            ["source", "target", "prompt", "text"].map(|key| run[key].as_str().unwrap());
+        let sandbox = Sandbox::new();
+        sandbox.run(0, &format!("convert @models/{family} out --no-verify"));
+        let flags = format!("--text {} --max-new-tokens 6 --no-repeat-ngram-size 1", prompt.replace(' ', "~"));
+        let command = format!("generate out {flags} --source-language {source} --target-language");
+        assert_eq!(sandbox.run(0, &format!("{command} {target}")).stdout.trim(), text.trim(), "{family}");
+        sandbox.refuses(&format!("{command} german"), &["german"]);
+
+        sandbox.edit_json("out/tokenizer_config.json", |settings| settings["src_lang"] = source.into());
+        let row = sandbox.run(0, &format!("tokenize out --text {}", prompt.replace(' ', "~"))).stdout;
+        assert_eq!(serde_json::from_str::<Value>(&row).unwrap()["input_ids"], run["ids"], "{family}");
+    }
+}
+
+#[test]
 fn a_flag_takes_the_place_of_the_models_setting() {
     let sandbox = Sandbox::new();
     sandbox.run(0, "convert @models/t5 out --no-verify");

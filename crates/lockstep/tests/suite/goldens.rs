@@ -7,7 +7,7 @@ use std::path::Path;
 use lockstep_convert::Options;
 use lockstep_interface::{Array, Arrays, Backend, Stage, Task, names};
 use lockstep_interface::{Chain, Interface};
-use lockstep_models::{Extra, FAMILIES, Request};
+use lockstep_models::{Extra, ExtraInput, FAMILIES, Request};
 use lockstep_session::Export;
 use ndarray::{ArcArray, Axis, Slice};
 use rayon::prelude::*;
@@ -40,6 +40,11 @@ impl Batch {
         let mut inputs = Arrays::new();
         for (key, tensor) in file.iter() {
             let Some(name) = key.strip_prefix(&format!("{index}/input/")) else { continue };
+            if tensor.dtype() == safetensors::Dtype::F32 {
+                let values = bytemuck::pod_collect_to_vec(tensor.data());
+                inputs.insert(name.into(), Array::F32(ArcArray::from_shape_vec(tensor.shape(), values).unwrap()));
+                continue;
+            }
             let values = bytemuck::pod_collect_to_vec::<u8, i16>(tensor.data()).into_iter().map(i64::from).collect();
             inputs.insert(name.into(), Array::I64(ArcArray::from_shape_vec(tensor.shape(), values).unwrap()));
         }
@@ -73,7 +78,13 @@ impl Golden {
     fn request(&self) -> Request {
         let is_recorded =
             |extra: &Extra| self.batches[0].outputs.iter().any(|output| output.name.starts_with(&extra.to_string()));
+        let is_fed =
+            |input: &ExtraInput| self.batches[0].inputs.keys().any(|name| name.starts_with(&input.to_string()));
         Request {
+            inputs: [ExtraInput::PermMask, ExtraInput::TargetMapping, ExtraInput::Mems]
+                .into_iter()
+                .filter(is_fed)
+                .collect(),
             outputs: [Extra::PoolerOutput, Extra::HiddenStates, Extra::Attentions]
                 .into_iter()
                 .filter(is_recorded)

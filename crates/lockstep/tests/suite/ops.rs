@@ -103,7 +103,7 @@ proptest! {
             let (i, j) = (g.input("i", Dtype::Int, shape![Batch, Sequence]), g.range(Sequence) - 1);
             let unary = Unary::VARIANTS.iter().map(|&kind| match kind {
                 Unary::Not => !i.equals(j),
-                Unary::Sqrt => y.sqrt(),
+                Unary::Sqrt | Unary::Log1p => y.unary(kind),
                 _ => x.unary(kind),
             });
             let binary = Binary::VARIANTS.iter().flat_map(|&kind| {
@@ -189,6 +189,8 @@ proptest! {
                 x.layer_norm(gain, Some(bias), 1e-2),
                 x.layer_norm(gain, None, 1e-5),
                 x.rms_norm(gain, 1e-3),
+                x.softmax(2),
+                x.top_k(2),
                 x.split_heads(2).rotary(angles.unary(Unary::Cos), angles.unary(Unary::Sin)),
             ]
         });

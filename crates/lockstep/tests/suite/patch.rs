@@ -32,6 +32,23 @@ pub fn output(file: &Path, name: &str, change: impl FnOnce(&mut Patch<'_>, &str)
     });
 }
 
+/// Makes the graph read zeros in the place of an input.
+pub fn zero_input(file: &Path, name: &str) {
+    replace_input(file, name, "Sub", 2);
+}
+
+/// Makes the graph read what an operator gives for so many copies of an input, in the place of that.
+pub fn replace_input(file: &Path, name: &str, operator: &str, copies: usize) {
+    edit_graph(file, |graph| {
+        let changed = format!("{name}.changed");
+        for value in graph.node.iter_mut().flat_map(|node| &mut node.input).filter(|value| *value == name) {
+            value.clone_from(&changed);
+        }
+        let (input, output) = (vec![name.into(); copies], vec![changed]);
+        graph.node.insert(0, proto::Node { op_type: operator.into(), input, output, ..Default::default() });
+    });
+}
+
 /// Negates an output where `condition` gives true.
 pub fn negate_when(file: &Path, name: &str, condition: impl FnOnce(&mut Patch<'_>) -> String) {
     output(file, name, |patch, x| {

@@ -199,7 +199,8 @@ fn a_branch_of_attention_that_is_wrong_only_past_128_tokens_fails() {
     let has = |graph: &Graph, operator: &str| graph.node.iter().any(|node| node.op_type == operator);
     let is_unmasked = |graph: &Graph| has(graph, "Softmax") && !has(graph, "Add");
     let is_loop_body = |graph: &Graph| has(graph, "Pad");
-    let branches: [(&dyn Fn(&Graph) -> bool, _); 2] =
+    type IsBranch<'a> = &'a dyn Fn(&Graph) -> bool;
+    let branches: [(IsBranch<'_>, _); 2] =
         [(&is_unmasked, "the longest text without a gap"), (&is_loop_body, "a long row beside a short one")];
     let sandbox = Sandbox::with_model("models/bert");
     sandbox.run(0, "record model baseline.safetensors");

@@ -98,10 +98,8 @@ fn a_sentence_setting_that_is_not_implemented_is_refused_by_name() {
         (TRANSFORMER, "modality_config", json!({"text": {"method": "forward", "method_output_name": "pooler_output"}})),
         (TRANSFORMER, "module_output_name", json!("sentence_embedding")),
         (TRANSFORMER, "model_args", json!({"variant": "fp16"})),
-        (TRANSFORMER, "query_expansion", json!({"length": 32})),
         (TRANSFORMER, "of_a_later_release", json!(true)),
         (POOLING, "pooling_mode", json!("median")),
-        (POOLING, "include_prompt", json!(false)),
         (DENSE, "activation_function", json!("my_package.ReLU")),
         (DENSE, "module_input_name", json!("token_embeddings")),
     ] {
@@ -124,19 +122,6 @@ fn settings_that_change_no_embedding_refuse_nothing() {
     set(&sandbox, WHOLE_MODEL, "never_read", 1.into());
     set(&sandbox, DENSE, "never_read", 1.into());
     assert_eq!(embedding(&sandbox), before);
-}
-
-#[test]
-fn a_splade_folder_is_pointed_to_its_masked_language_model() {
-    let sandbox = Sandbox::with_model("variants/bert-fill-mask");
-    for (class, settings) in [("MLMTransformer", json!({})), ("Transformer", json!({"transformer_task": "fill-mask"}))]
-    {
-        let module = |class: &str, path: &str| json!({"type": format!("sentence_transformers.{class}"), "path": path});
-        sandbox.write("model/modules.json", json!([module(class, ""), module("SpladePooling", "1")]).to_string());
-        sandbox.write(TRANSFORMER, settings.to_string());
-        sandbox.refuses("convert model out", &["--task fill-mask"]);
-        sandbox.run(0, &format!("convert model {class} --task fill-mask --no-verify"));
-    }
 }
 
 #[test]

@@ -277,3 +277,31 @@ fn labels_in_any_form_pass_their_own_check() {
 }
 
 // Trained tensors
+
+#[test]
+fn only_the_code_that_transformers_has_taken_in_is_accepted() {
+    let sandbox = Sandbox::with_model("models/gte");
+    let name_class = |class: &str| {
+        sandbox.edit_json("model/config.json", |config| {
+            (config["model_type"], config["auto_map"]) = ("new".into(), serde_json::json!({"AutoModel": class}));
+        });
+    };
+    name_class("modeling.NewModel");
+    sandbox.run(0, "convert model out --longest 8");
+    name_class("modeling.NewCausalModel");
+    sandbox.refuses("convert model other", &["auto_map"]);
+}
+
+#[test]
+fn ntk_scaling_is_refused_with_the_settings_that_rotate_alike() {
+    let sandbox = Sandbox::with_model("models/gte");
+    sandbox.edit_json("model/config.json", |config| {
+        config.as_object_mut().unwrap().remove("rope_parameters");
+        (config["rope_theta"], config["transformers_version"]) = (20_000.into(), "4.39.1".into());
+        config["rope_scaling"] = serde_json::json!({"type": "ntk", "factor": 8.0});
+    });
+    // Its heads have 6 dimensions, and 8 to the power of 2/6 is 2.
+    let [theta, scaling] = ["rope_theta=160000", r#"rope_scaling={"rope_type":"linear","factor":2}"#];
+    sandbox.refuses("convert model out", &[theta, scaling]);
+    sandbox.run(0, &format!("convert model out --no-verify --set {theta} --set {scaling}"));
+}

@@ -18,6 +18,7 @@ pub const BERT: Family = Family {
     model_type: "bert",
     tokenizer: FamilyTokenizer::of_class("BertTokenizer"),
     keys: &[LAYER_KEYS, MODEL_KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "bert",
         anchor: "encoder.layer.0.attention.self.query.weight",

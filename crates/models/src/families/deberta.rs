@@ -19,6 +19,7 @@ pub const DEBERTA: Family = Family {
     model_type: "deberta-v2",
     tokenizer: FamilyTokenizer::of_class("DebertaV2Tokenizer"),
     keys: &[bert::LAYER_KEYS, KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "deberta",
         anchor: "encoder.layer.0.attention.self.query_proj.weight",
@@ -73,7 +74,7 @@ fn facts(context: &Context<'_>, task: Task) -> FamilyFacts {
         takes_segments: segments > 0 && task != SentenceEmbedding,
         // transformers masks padded queries as well as padded keys.
         padding_may_see_nothing: true,
-        required_token: None,
+        ..FamilyFacts::default()
     }
 }
 

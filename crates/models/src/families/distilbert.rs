@@ -17,6 +17,7 @@ pub const DISTILBERT: Family = Family {
     model_type: "distilbert",
     tokenizer: FamilyTokenizer::of_class("BertTokenizer"),
     keys: &[KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "distilbert",
         anchor: "transformer.layer.0.attention.q_lin.weight",

@@ -21,6 +21,7 @@ pub const GPT2: Family = Family {
     model_type: "gpt2",
     tokenizer: FamilyTokenizer::of_class("GPT2Tokenizer"),
     keys: &[layers::CAUSAL_KEYS, KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "transformer",
         anchor: "h.0.attn.c_attn.weight",

@@ -2,15 +2,14 @@
 //! sliding window, Qwen2 biases, and Qwen3 a norm on each head.
 
 use lockstep_graph::Tensor;
-use lockstep_interface::Task::{self, *};
+use lockstep_interface::Task::*;
 
 use crate::config::Config;
 use crate::config::keys::{Keys, refuse};
-use crate::context::Context;
 use crate::family::{Family, FamilyFacts, FamilyTokenizer, Kind, TensorLayout, task_head};
 use crate::forward::Forward;
 use crate::heads;
-use crate::layers::rope::{self, Rope, TypeKey};
+use crate::layers::rope::{self, Rope, RopeParameters, TypeKey};
 use crate::layers::{self, Attention, CAUSAL_KEYS, Layer, Linear, Mlp, Norm, Projections, Residual, UpProjection};
 use crate::scope::Scope;
 
@@ -19,6 +18,7 @@ pub const LLAMA: Family = Family {
     model_type: "llama",
     tokenizer: FamilyTokenizer::of_class("LlamaTokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, LLAMA_KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "model",
         anchor: "layers.0.self_attn.q_proj.weight",
@@ -36,8 +36,8 @@ pub const LLAMA: Family = Family {
         other_heads: &[&["qa_outputs"]],
     },
     kind: Kind::Decoder,
-    facts,
-    trunk: llama,
+    facts: |context, _| llama(&context.config).facts(&context.config),
+    trunk: |scope, forward| model(scope, forward, &llama(scope.config())),
     head: heads::of_decoder,
 };
 
@@ -46,7 +46,8 @@ pub const MISTRAL: Family = Family {
     model_type: "mistral",
     tokenizer: LLAMA.tokenizer.imposing("TokenizersBackend"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, MISTRAL_KEYS],
-    trunk: mistral,
+    facts: |context, _| mistral(&context.config).facts(&context.config),
+    trunk: |scope, forward| model(scope, forward, &mistral(scope.config())),
     ..LLAMA
 };
 
@@ -55,7 +56,8 @@ pub const QWEN2: Family = Family {
     model_type: "qwen2",
     tokenizer: FamilyTokenizer::of_class("Qwen2Tokenizer").imposing("Qwen2Tokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS],
-    trunk: qwen2,
+    facts: |context, _| qwen2(&context.config).facts(&context.config),
+    trunk: |scope, forward| model(scope, forward, &qwen2(scope.config())),
     ..LLAMA
 };
 
@@ -64,11 +66,12 @@ pub const QWEN3: Family = Family {
     model_type: "qwen3",
     tokenizer: FamilyTokenizer::of_class("Qwen2Tokenizer"),
     keys: &[CAUSAL_KEYS, rope::KEYS, rope::DECODER_KEYS, SHARED_KEYS, QWEN2_KEYS, QWEN3_KEYS],
-    trunk: qwen3,
+    facts: |context, _| qwen3(&context.config).facts(&context.config),
+    trunk: |scope, forward| model(scope, forward, &qwen3(scope.config())),
     ..QWEN2
 };
 
-const SHARED_KEYS: Keys = Keys {
+pub const SHARED_KEYS: Keys = Keys {
     implemented: r#"{"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "head_dim": null,
         "hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": false}"#,
     // All but the first are for the head that classifies tokens, which is not exported.
@@ -100,57 +103,58 @@ const QWEN2_KEYS: Keys = Keys {
 
 const QWEN3_KEYS: Keys = Keys { implemented: r#"{"head_dim": 128, "attention_bias": false}"#, ..Keys::NONE };
 
-/// What the four differ in.
-struct Variant {
+/// What Llama's kin differ in.
+pub struct Variant {
     /// On the queries, keys and values.
-    qkv_bias: bool,
-    output_bias: bool,
-    mlp_bias: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
     /// On each head of the queries and keys.
-    qk_norm: bool,
+    pub qk_norm: bool,
     /// For each layer, the size of its sliding window.
-    windows: Vec<Option<usize>>,
-    rope_type_key: TypeKey,
+    pub windows: Vec<Option<usize>>,
+    /// For each layer, whether it has rotary positions.
+    pub rotates: Vec<bool>,
+    pub rope: RopeParameters,
 }
 
 impl Variant {
-    fn plain(config: &Config<'_>) -> Self {
-        Self {
-            qkv_bias: false,
-            output_bias: false,
-            mlp_bias: false,
-            qk_norm: false,
-            windows: vec![None; config.layers("num_hidden_layers")],
-            rope_type_key: TypeKey::Type,
-        }
+    pub fn plain(config: &Config<'_>, type_key: TypeKey) -> Self {
+        Self::with_rope(config, rope::of_decoder(config, type_key))
+    }
+
+    pub fn with_rope(config: &Config<'_>, rope: RopeParameters) -> Self {
+        let num_layers = config.layers("num_hidden_layers");
+        let (windows, rotates) = (vec![None; num_layers], vec![true; num_layers]);
+        Self { qkv_bias: false, output_bias: false, mlp_bias: false, qk_norm: false, windows, rotates, rope }
+    }
+
+    pub fn facts(&self, config: &Config<'_>) -> FamilyFacts {
+        let positions = Some(config.size("max_position_embeddings"));
+        FamilyFacts { positions, long_positions_from: self.rope.long_positions_from(), ..FamilyFacts::default() }
     }
 }
 
-fn llama<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
-    let config = scope.config();
+fn llama(config: &Config<'_>) -> Variant {
     let (bias, mlp_bias) = (config.flag("attention_bias"), config.flag("mlp_bias"));
-    model(scope, forward, &Variant { qkv_bias: bias, output_bias: bias, mlp_bias, ..Variant::plain(config) })
+    Variant { qkv_bias: bias, output_bias: bias, mlp_bias, ..Variant::plain(config, TypeKey::Type) }
 }
 
-fn mistral<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
-    let config = scope.config();
+fn mistral(config: &Config<'_>) -> Variant {
     let windows = vec![sliding_window(config); config.layers("num_hidden_layers")];
-    model(scope, forward, &Variant { windows, rope_type_key: TypeKey::RopeType, ..Variant::plain(config) })
+    Variant { windows, ..Variant::plain(config, TypeKey::RopeType) }
 }
 
-fn qwen2<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
-    let config = scope.config();
-    model(scope, forward, &Variant { qkv_bias: true, windows: qwen_windows(config), ..Variant::plain(config) })
+fn qwen2(config: &Config<'_>) -> Variant {
+    Variant { qkv_bias: true, windows: qwen_windows(config), ..Variant::plain(config, TypeKey::Type) }
 }
 
-fn qwen3<'g>(scope: &Scope<'g>, forward: &Forward<'g>) -> Tensor<'g> {
-    let config = scope.config();
-    let (bias, windows) = (config.flag("attention_bias"), qwen_windows(config));
-    let variant = Variant { qkv_bias: bias, output_bias: bias, qk_norm: true, windows, ..Variant::plain(config) };
-    model(scope, forward, &variant)
+fn qwen3(config: &Config<'_>) -> Variant {
+    let bias = config.flag("attention_bias");
+    Variant { qkv_bias: bias, output_bias: bias, qk_norm: true, ..qwen2(config) }
 }
 
-fn sliding_window(config: &Config<'_>) -> Option<usize> {
+pub fn sliding_window(config: &Config<'_>) -> Option<usize> {
     config.has("sliding_window").then(|| config.size("sliding_window"))
 }
 
@@ -168,25 +172,25 @@ fn qwen_windows(config: &Config<'_>) -> Vec<Option<usize>> {
     sliding.into_iter().map(|is_sliding| window.filter(|_| is_sliding)).collect()
 }
 
-fn facts(context: &Context<'_>, _: Task) -> FamilyFacts {
-    FamilyFacts { positions: Some(context.config.size("max_position_embeddings")), ..FamilyFacts::default() }
+/// `LlamaModel`
+pub fn model<'g>(scope: &Scope<'g>, forward: &Forward<'g>, variant: &Variant) -> Tensor<'g> {
+    stack(scope, forward, &decoder_layer(scope.config(), variant), variant)
 }
 
-/// `LlamaModel`
-fn model<'g>(scope: &Scope<'g>, forward: &Forward<'g>, variant: &Variant) -> Tensor<'g> {
+/// The same with any kind of layer.
+pub fn stack<'g>(scope: &Scope<'g>, forward: &Forward<'g>, layer: &Layer, variant: &Variant) -> Tensor<'g> {
     let config = scope.config();
-    let layer = decoder_layer(config, variant);
-    let rope = Rope::new(&rope::decoder_parameters(config, variant.rope_type_key), forward, layer.attention.head_dim);
+    let rope = Rope::new(&variant.rope, forward, layer.attention.head_dim);
     let mut x = scope.embed_tokens("embed_tokens", forward.input_ids, config.size("hidden_size"));
-    for (index, &window) in variant.windows.iter().enumerate() {
+    for (index, (&window, rotates)) in variant.windows.iter().zip(&variant.rotates).enumerate() {
         let mask = layers::causal_mask(config, forward, window);
-        x = layer.forward(&scope.at("layers").at(index), forward, x, mask, Some(rope));
+        x = layer.forward(&scope.at("layers").at(index), forward, x, mask, rotates.then_some(rope));
     }
     scope.rms_norm("norm", x, config.number("rms_norm_eps"))
 }
 
 /// `LlamaDecoderLayer`
-fn decoder_layer(config: &Config<'_>, variant: &Variant) -> Layer {
+pub fn decoder_layer(config: &Config<'_>, variant: &Variant) -> Layer {
     let norm = |name| Norm::Rms { name, epsilon: config.number("rms_norm_eps") };
     let num_heads = config.size("num_attention_heads");
     let num_kv_heads =

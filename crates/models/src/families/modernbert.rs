@@ -1,9 +1,7 @@
 //! ModernBERT: pre-norm layers with rotary positions, most of which see only a window.
 
-use lockstep_checkpoint::Json;
 use lockstep_graph::{AttentionMask, Tensor};
 use lockstep_interface::Task::{self, *};
-use serde_json::Value;
 
 use crate::config::Config;
 use crate::config::keys::{Keys, NOT_CAUSAL};
@@ -21,6 +19,7 @@ pub const MODERNBERT: Family = Family {
     model_type: "modernbert",
     tokenizer: FamilyTokenizer::of_class("PreTrainedTokenizerFast").imposing("TokenizersBackend"),
     keys: &[rope::KEYS, KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "model",
         anchor: "layers.0.attn.Wqkv.weight",
@@ -120,7 +119,7 @@ fn encoder_layer(config: &Config<'_>, hidden_size: usize) -> Layer {
         attention_residual: Residual::PreNorm(norm(config, "attn_norm")),
         mlp: Mlp {
             module: "mlp",
-            up_projection: UpProjection::FusedGated(Linear::with_bias("Wi", mlp_bias)),
+            up_projection: UpProjection::GateThenUp(Linear::with_bias("Wi", mlp_bias)),
             activation: config.activation("hidden_activation"),
             activation_module: None,
             down_projection: Linear::with_bias("Wo", mlp_bias),
@@ -156,21 +155,7 @@ fn window(config: &Config<'_>) -> usize {
 fn rope_parameters(config: &Config<'_>, is_sliding: bool) -> RopeParameters {
     // Null lets the sliding layers share the global base.
     let theta_key = if is_sliding && config.has("local_rope_theta") { "local_rope_theta" } else { "global_rope_theta" };
-    let rope_scaling = rope::object(config, "rope_scaling");
-
-    let mut in_4 = rope_scaling.clone();
-    in_4.insert("rope_theta".into(), config.get(theta_key).clone());
-
-    let by_layer_type = rope::object(config, "rope_parameters");
-    let own = by_layer_type.get(if is_sliding { "sliding_attention" } else { "full_attention" });
-    let unscaled = || Json::from_iter([("rope_type".into(), "default".into())]);
-    let mut in_5 = own.and_then(Value::as_object).cloned().unwrap_or_else(unscaled);
-    in_5.extend(rope_scaling);
-    in_5.entry("rope_theta").or_insert_with(|| config.get(theta_key).clone());
-    // transformers 5 looks for this one beside the layer types, not inside them.
-    in_5.insert("truncate".into(), by_layer_type.get("truncate").cloned().unwrap_or(true.into()));
-
-    rope::resolve(config, &["rope_parameters", "rope_scaling", theta_key], Readings { in_4, in_5 })
+    rope::of_layer_type(config, is_sliding, theta_key, rope::object(config, "rope_scaling"))
 }
 
 fn head<'g>(scope: &Scope<'g>, forward: &Forward<'g>, x: Tensor<'g>, task: Task) -> Tensor<'g> {

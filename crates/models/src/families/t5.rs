@@ -17,6 +17,7 @@ pub const T5: Family = Family {
     model_type: "t5",
     tokenizer: FamilyTokenizer::of_class("T5Tokenizer"),
     keys: &[layers::ENCODER_DECODER_KEYS, SHARED_KEYS, T5_KEYS],
+    remote_code: None,
     layout: TensorLayout {
         base_model_prefix: "",
         anchor: "encoder.block.0.layer.0.SelfAttention.q.weight",

@@ -1,5 +1,6 @@
 //! The pieces that transformers' heads are made of.
 
+pub mod beam_answer;
 pub mod home_made;
 mod pooling;
 

@@ -22,6 +22,8 @@ pub enum Residual {
     PreNorm(Norm),
     /// `norm(sublayer(x) + x)`
     PostNorm(Norm),
+    /// `x + after(sublayer(before(x)))`
+    BetweenNorms { before: Norm, after: Norm },
     /// `x + sublayer(x)`
     Plain,
 }
@@ -36,6 +38,7 @@ impl Residual {
         match self {
             Self::PreNorm(norm) => x + sublayer(norm.forward(scope, x)),
             Self::PostNorm(norm) => norm.forward(scope, sublayer(x) + x),
+            Self::BetweenNorms { before, after } => x + after.forward(scope, sublayer(before.forward(scope, x))),
             Self::Plain => x + sublayer(x),
         }
     }

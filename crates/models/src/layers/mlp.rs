@@ -23,9 +23,13 @@ pub enum UpProjection {
     /// `activation(up(x))`
     Plain(Linear),
     /// `activation(gate(x)) * up(x)`
-    Gated { gate: Linear, up: Linear },
+    Gated {
+        gate: Linear,
+        up: Linear,
+    },
     /// The same, where one layer gives both side by side.
-    FusedGated(Linear),
+    GateThenUp(Linear),
+    UpThenGate(Linear),
 }
 
 impl Mlp {
@@ -39,7 +43,11 @@ impl Mlp {
         let intermediate = match self.up_projection {
             UpProjection::Plain(up) => activate(up.forward(&scope, x, size)),
             UpProjection::Gated { gate, up } => activate(gate.forward(&scope, x, size)) * up.forward(&scope, x, size),
-            UpProjection::FusedGated(both) => {
+            UpProjection::UpThenGate(both) => {
+                let both = both.forward(&scope, x, 2 * size);
+                activate(both.narrow(2, size, size)) * both.narrow(2, 0, size)
+            }
+            UpProjection::GateThenUp(both) => {
                 let both = both.forward(&scope, x, 2 * size);
                 activate(both.narrow(2, 0, size)) * both.narrow(2, size, size)
             }

@@ -31,8 +31,20 @@ impl Linear {
 
 #[derive(Clone, Copy)]
 pub enum Norm {
-    Layer { name: &'static str, epsilon: f64, bias: bool },
-    Rms { name: &'static str, epsilon: f64 },
+    Layer {
+        name: &'static str,
+        epsilon: f64,
+        bias: bool,
+    },
+    Rms {
+        name: &'static str,
+        epsilon: f64,
+    },
+    /// The same with one added to the stored weight.
+    RmsPlusOne {
+        name: &'static str,
+        epsilon: f64,
+    },
 }
 
 impl Norm {
@@ -44,6 +56,9 @@ impl Norm {
         match self {
             Self::Layer { name, epsilon, bias } => scope.layer_norm_with(name, x, epsilon, bias),
             Self::Rms { name, epsilon } => scope.rms_norm(name, x, epsilon),
+            Self::RmsPlusOne { name, epsilon } => {
+                scope.name(name, x.rms_norm(scope.at(name).weight("weight", &[x.width()]) + 1.0, epsilon))
+            }
         }
     }
 }

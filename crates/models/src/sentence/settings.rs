@@ -1,53 +1,40 @@
-//! What a sentence-transformers folder asks for. Every key that version 6.3 reads is in a list below.
+//! What a sentence-transformers folder asks for. Every key that version 6.3 reads is in a list here or in `transformer`.
 //!
 //! sentence-transformers ignores a key that it does not know in `config_sentence_transformers.json`, Dense and
 //! Normalize, and fails on one in the other modules. So does this.
 
-use lockstep_checkpoint::sentence::DOWNLOAD_ARGUMENTS;
-use lockstep_checkpoint::{Description, Json, Module, is_truthy, setting};
+use lockstep_checkpoint::{Description, Module, is_truthy};
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
-use serde_json::{Value, json};
+use lockstep_files::file_names::{MODEL_SETTINGS, TRANSFORMER_SETTINGS};
+use lockstep_interface::names::{SENTENCE_EMBEDDING, TOKEN_EMBEDDINGS};
+use serde_json::Value;
 
+use super::file::{EXPORT_THE_TRUNK, SettingsFile, unknown_module};
+use super::transformer::{check_trunk, hidden_state};
 use crate::activation::Activation;
 
 // `config_sentence_transformers.json`
-//   implemented: `truncate_dim`, and `model_type`, of which only SentenceTransformer makes embeddings this way
-//   carried over, since a prompt is text that the consumer puts before its own: `prompts`, `default_prompt_name`
+//   implemented: `truncate_dim`, `model_type`
+//   refused: `max_active_dims`
+//   carried over, since they are for the consumer's text: `prompts`, `default_prompt_name`, and PyLate's markers,
+//   lengths, query expansion and skip list
 //   harmless: `similarity_fn_name`, `requirements`, `__version__`
 //
 // Dense: `in_features` is harmless, since the tensors must fit; the rest is implemented, apart from `init_weight` and
 // `init_bias`, which the saved tensors replace.
 
-const TRANSFORMER_KEYS: &[&str] = &[
-    // Implemented or refused here.
-    "transformer_task",
-    "modality_config",
-    "module_output_name",
-    "query_expansion",
-    "model_args",
-    "model_kwargs",
-    // `lockstep-checkpoint` applies them to the config.
-    "config_args",
-    "config_kwargs",
-    // `lockstep-text` applies or refuses them.
-    "max_seq_length",
-    "do_lower_case",
-    "tokenizer_args",
-    "processor_kwargs",
-    "processing_kwargs",
-    "tokenizer_name_or_path",
-    // Harmless: how and where it runs.
-    "backend",
-    "cache_dir",
-    "unpad_inputs",
-    // Harmless: `encode` does not use them. They are carried over for a consumer's `encode_query` and `encode_document`.
+/// How PyLate marks, cuts and expands texts, and which tokens it skips. With any of them, queries may be expanded.
+pub const PYLATE_KEYS: [&str; 9] = [
+    "query_prefix",
+    "document_prefix",
     "query_length",
     "document_length",
+    "query_expansion",
+    "do_query_expansion",
+    "attend_to_expansion_tokens",
+    "attend_to_mask_tokens",
+    "skiplist_words",
 ];
-/// The `model_kwargs` that choose only how and where the same weights run.
-const HARMLESS_MODEL_ARGUMENTS: &[&str] =
-    &["add_pooling_layer", "attn_implementation", "device_map", "dtype", "low_cpu_mem_usage", "torch_dtype"];
 /// Beside the switches in [`POOLING_MODES`]. The two dimensions are harmless, since the trunk decides the width.
 const POOLING_KEYS: &[&str] = &["pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"];
 /// The older spelling has a switch for each mode, and joins several in this order.
@@ -59,17 +46,26 @@ const POOLING_MODES: [(&str, PoolingMode); 6] = [
     ("pooling_mode_weightedmean_tokens", PoolingMode::WeightedMean),
     ("pooling_mode_lasttoken", PoolingMode::LastToken),
 ];
-const EXPORT_THE_TRUNK: &str = "pass --task feature-extraction to export the trunk alone";
 
-/// The way from the trunk's outputs to a sentence's embedding.
+/// The way from the trunk's outputs to the embeddings.
 pub struct Chain<'d> {
-    /// Which of the trunk's `hidden_states` is pooled, as Python indexes a list. The last one unless given.
+    /// Which of the trunk's `hidden_states` is taken, as Python indexes a list. The last one unless given.
     pub hidden_state: Option<i64>,
+    pub pooling: Pooling,
     pub pooling_path: &'d str,
-    pub pooling_modes: Vec<PoolingMode>,
+    /// What follows the pooling, or the trunk where there is none.
     pub layers: Vec<Layer<'d>>,
     /// The end of the slice that is kept. As in Python, a negative one counts from the end.
     pub truncate_dim: Option<i64>,
+}
+
+pub enum Pooling {
+    /// Of the tokens' vectors.
+    Dense { modes: Vec<PoolingMode>, leaves_out_prompt: bool },
+    /// Of the masked language model's logits.
+    Splade { sums: bool, logarithms: usize },
+    /// Late interaction keeps a vector for each token. An expanded query is scored by its padding too.
+    None { expands_queries: bool },
 }
 
 #[derive(Clone, Copy, strum::EnumString)]
@@ -84,113 +80,110 @@ pub enum PoolingMode {
     LastToken,
 }
 
-/// A module after the pooling.
+/// A module that maps each vector to another.
 pub struct Layer<'d> {
     pub path: &'d str,
     pub kind: LayerKind,
 }
 
 pub enum LayerKind {
-    Dense { out_features: usize, bias: bool, activation: Activation, use_residual: bool },
+    Dense {
+        out_features: usize,
+        bias: bool,
+        activation: Activation,
+        use_residual: bool,
+    },
     LayerNorm,
     Normalize,
-    Dropout,
-}
-
-/// One file of settings, whose name goes into each refusal.
-struct SettingsFile<'d> {
-    values: &'d Json,
-    path: String,
+    /// It changes no vector.
+    Identity,
 }
 
 impl<'d> Chain<'d> {
     pub fn read(description: &'d Description) -> Result<Self> {
-        let no_pooling = || {
-            Error::input("sentence-embedding needs a sentence-transformers folder with a pooling module")
-                .with_hint(EXPORT_THE_TRUNK)
-        };
         let [trunk, after_trunk @ ..] = &description.modules[..] else { return Err(no_pooling()) };
         let transformer = SettingsFile { values: &trunk.config, path: description.path_of(TRANSFORMER_SETTINGS) };
-        check_task(trunk, &transformer)?;
         let model_settings = description.settings(MODEL_SETTINGS)?;
         let model = SettingsFile { values: &model_settings, path: description.path_of(MODEL_SETTINGS) };
-        if model_settings.get("model_type").is_some_and(|kind| kind != "SentenceTransformer") {
-            return Err(model.refuse("model_type", "is not implemented"));
-        }
-        if trunk.kind != "Transformer" {
-            return Err(unknown_module(trunk));
-        }
-        check_transformer(trunk, &transformer)?;
-        let hidden_state = hidden_state(&transformer)?;
+        let kind = model_settings.get("model_type").map_or(Some("SentenceTransformer"), Value::as_str);
+        let is_splade = after_trunk.first().is_some_and(|module| module.kind == "SpladePooling");
 
-        let [pooling, after_pooling @ ..] = after_trunk else { return Err(no_pooling()) };
-        if pooling.kind != "Pooling" {
-            return Err(unknown_module(pooling));
+        let mut chain = match kind {
+            Some("SentenceTransformer") if description.is_static_embedding() => {
+                let pooling = Pooling::Dense { modes: vec![PoolingMode::Mean], leaves_out_prompt: false };
+                Self::new(description, pooling, "pooling", after_trunk)?
+            }
+            Some("SentenceTransformer" | "SparseEncoder") if is_splade => {
+                check_trunk(trunk, &transformer, "fill-mask")?;
+                if !model.get("max_active_dims").is_null() {
+                    return Err(model.refuse("max_active_dims", "is not implemented"));
+                }
+                let pooling = splade(&SettingsFile::of(description, &after_trunk[0]))?;
+                Self::new(description, pooling, &after_trunk[0].path, &after_trunk[1..])?
+            }
+            Some("SentenceTransformer") => {
+                check_trunk(trunk, &transformer, "feature-extraction")?;
+                let [pooling, after_pooling @ ..] = after_trunk else { return Err(no_pooling()) };
+                if pooling.kind != "Pooling" {
+                    return Err(unknown_module(pooling));
+                }
+                let settings = SettingsFile::of(description, pooling);
+                let leaves_out_prompt = leaves_out_prompt(&settings, &model, &transformer);
+                let dense = Pooling::Dense { modes: pooling_modes(&settings)?, leaves_out_prompt };
+                Self::new(description, dense, &pooling.path, after_pooling)?
+            }
+            Some(kind @ ("MultiVectorEncoder" | "ColBERT")) => {
+                check_trunk(trunk, &transformer, "feature-extraction")?;
+                let is_pylate = kind == "ColBERT";
+                let has_pylate_keys = PYLATE_KEYS.iter().any(|key| model_settings.contains_key(*key));
+                let expands_queries = is_pylate || has_pylate_keys || is_truthy(transformer.get("query_expansion"));
+                let mut chain = Self::new(description, Pooling::None { expands_queries }, "", after_trunk)?;
+                // PyLate normalises without a module for it.
+                chain.layers.extend(is_pylate.then_some(Layer { path: "normalize", kind: LayerKind::Normalize }));
+                chain
+            }
+            _ => {
+                check_trunk(trunk, &transformer, "feature-extraction")?;
+                return Err(model.refuse("model_type", "is not implemented with these modules"));
+            }
+        };
+        if !is_splade {
+            chain.hidden_state = hidden_state(&transformer)?;
         }
-        let pooling_settings = SettingsFile::of(description, pooling);
-        let pooling_modes = pooling_modes(&pooling_settings)?;
-        check_prompts(&pooling_settings, &model, &transformer)?;
-
-        let layers = after_pooling.iter().map(|module| Layer::read(description, module)).collect::<Result<_>>()?;
-        let truncate_dim = match model.get("truncate_dim") {
+        chain.truncate_dim = match model.get("truncate_dim") {
             Value::Null => None,
+            // A `SparseEncoder` does not read it.
+            _ if kind == Some("SparseEncoder") => None,
             end => Some(end.as_i64().ok_or_else(|| model.refuse("truncate_dim", "is not a whole number"))?),
         };
-        Ok(Self { hidden_state, pooling_path: &pooling.path, pooling_modes, layers, truncate_dim })
+        Ok(chain)
+    }
+
+    fn new(description: &Description, pooling: Pooling, pooling_path: &'d str, rest: &'d [Module]) -> Result<Self> {
+        let reads = if matches!(pooling, Pooling::None { .. }) { TOKEN_EMBEDDINGS } else { SENTENCE_EMBEDDING };
+        let layers = rest.iter().map(|module| Layer::read(description, module, reads)).collect::<Result<_>>()?;
+        Ok(Self { hidden_state: None, pooling, pooling_path, layers, truncate_dim: None })
     }
 }
 
-/// SPLADE and the rerankers put their modules on a head of transformers', which is a task of its own here.
-fn check_task(trunk: &Module, transformer: &SettingsFile<'_>) -> Result<()> {
-    let hint = |task: &str| format!("pass --task {task}, and apply the modules after the first to its logits");
-    if trunk.kind == "MLMTransformer" {
-        return Err(unknown_module(trunk).with_hint(hint("fill-mask")));
-    }
-    let Some(task) = transformer.values.get("transformer_task") else { return Ok(()) };
-    let refusal = transformer.refuse("transformer_task", "is not implemented for sentence-embedding");
-    match task.as_str() {
-        Some("feature-extraction") => Ok(()),
-        Some(task @ ("fill-mask" | "text-generation")) => Err(refusal.with_hint(hint(task))),
-        Some("sequence-classification") => Err(refusal.with_hint(hint("text-classification"))),
-        _ => Err(refusal),
-    }
+fn no_pooling() -> Error {
+    Error::input("sentence-embedding needs a sentence-transformers folder with a pooling module")
+        .with_hint(EXPORT_THE_TRUNK)
 }
 
-fn check_transformer(trunk: &Module, transformer: &SettingsFile<'_>) -> Result<()> {
-    transformer.allow_only(|key| TRANSFORMER_KEYS.contains(&key))?;
-    if is_truthy(transformer.get("query_expansion")) {
-        return Err(transformer.refuse("query_expansion", "is not implemented"));
-    }
-    if let Some((key, arguments)) = trunk.arguments(["model_args", "model_kwargs"]) {
-        let is_harmless = |name: &String| [HARMLESS_MODEL_ARGUMENTS, DOWNLOAD_ARGUMENTS].concat().contains(&&name[..]);
-        if !arguments.as_object().is_some_and(|arguments| arguments.keys().all(is_harmless)) {
-            let harmless = HARMLESS_MODEL_ARGUMENTS.join(", ");
-            return Err(transformer.refuse(key, format!("is not implemented (only {harmless})")));
-        }
-    }
-    Ok(())
-}
-
-/// Which of the trunk's outputs `modality_config` takes for the tokens' embeddings.
-fn hidden_state(transformer: &SettingsFile<'_>) -> Result<Option<i64>> {
-    // Without it, the output and its name are the defaults, whatever else the file says.
-    let Some(modalities) = transformer.values.get("modality_config") else { return Ok(None) };
-    if transformer.get("module_output_name") != "token_embeddings" {
-        return Err(transformer.refuse("module_output_name", "is not implemented (only token_embeddings)"));
-    }
-    // With a chat template, every text is a message.
-    let modality = modalities.get("message").unwrap_or(&modalities["text"]);
-    let output = &modality["method_output_name"];
-    if modality["method"] == "forward" {
-        if output == "last_hidden_state" || *output == json!(["last_hidden_state"]) {
-            return Ok(None);
-        }
-        if let Some(index) = output[1].as_i64().filter(|index| *output == json!(["hidden_states", index])) {
-            return Ok(Some(index));
-        }
-    }
-    let problem = "is not implemented (only forward's last_hidden_state, or one of its hidden_states)";
-    Err(transformer.refuse("modality_config", problem))
+fn splade(settings: &SettingsFile<'_>) -> Result<Pooling> {
+    // Apart from the first two, they are the trunk's width, and how many tokens are computed at a time.
+    let keys =
+        ["pooling_strategy", "activation_function", "embedding_dimension", "word_embedding_dimension", "chunk_size"];
+    settings.allow_only(|key| keys.contains(&key))?;
+    let is_second = |key: &str, [default, other]: [&str; 2]| match settings.values.get(key) {
+        Some(value) if value != default && value != other => Err(settings.refuse(key, "is not implemented")),
+        value => Ok(value.is_some_and(|value| value == other)),
+    };
+    Ok(Pooling::Splade {
+        sums: is_second("pooling_strategy", ["max", "sum"])?,
+        logarithms: if is_second("activation_function", ["relu", "log1p_relu"])? { 2 } else { 1 },
+    })
 }
 
 fn pooling_modes(pooling: &SettingsFile<'_>) -> Result<Vec<PoolingMode>> {
@@ -210,19 +203,16 @@ fn pooling_modes(pooling: &SettingsFile<'_>) -> Result<Vec<PoolingMode>> {
 }
 
 /// `include_prompt = false` leaves a prompt's tokens out of the pooling, unless a chat template places the prompt.
-fn check_prompts(pooling: &SettingsFile<'_>, model: &SettingsFile<'_>, transformer: &SettingsFile<'_>) -> Result<()> {
+fn leaves_out_prompt(pooling: &SettingsFile<'_>, model: &SettingsFile<'_>, transformer: &SettingsFile<'_>) -> bool {
     let excludes_prompt = pooling.values.get("include_prompt").is_some_and(|value| !is_truthy(value));
     let has_prompt = model.get("prompts").as_object().is_some_and(|prompts| prompts.values().any(is_truthy));
     let has_chat_template = transformer.get("modality_config").get("message").is_some();
-    if excludes_prompt && has_prompt && !has_chat_template {
-        let problem = "is not implemented for a model with prompts, since a graph cannot tell where a prompt ends";
-        return Err(pooling.refuse("include_prompt", problem));
-    }
-    Ok(())
+    excludes_prompt && has_prompt && !has_chat_template
 }
 
 impl<'d> Layer<'d> {
-    fn read(description: &Description, module: &'d Module) -> Result<Self> {
+    /// `reads` names the vectors that the chain has come to.
+    fn read(description: &Description, module: &'d Module, reads: &str) -> Result<Self> {
         let settings = SettingsFile::of(description, module);
         let kind = match module.kind.as_str() {
             "Dense" => dense(&settings)?,
@@ -233,16 +223,28 @@ impl<'d> Layer<'d> {
             }
             "Dropout" => {
                 settings.allow_only(|key| key == "dropout")?;
-                LayerKind::Dropout
+                LayerKind::Identity
+            }
+            // The consumer drops the tokens of its skip list.
+            "MultiVectorMask" if reads == TOKEN_EMBEDDINGS => {
+                settings
+                    .allow_only(|key| ["skiplist_words", "skiplist_tasks", "keep_only_token_ids"].contains(&key))?;
+                LayerKind::Identity
             }
             _ => return Err(unknown_module(module)),
         };
-        // A null output name means the input's. A null input name makes Normalize do nothing.
-        let input = settings.values.get("module_input_name");
-        let output = settings.values.get("module_output_name").filter(|name| !name.is_null());
+        // Unless told otherwise they work on the pooled vector, apart from a multi-vector model's Dense. A null output
+        // name means the input's. A null input name makes Normalize do nothing.
+        let default = Value::from(if matches!(module.kind.as_str(), "Dense" | "MultiVectorMask") {
+            reads
+        } else {
+            SENTENCE_EMBEDDING
+        });
+        let input = settings.values.get("module_input_name").unwrap_or(&default);
+        let output = settings.values.get("module_output_name").filter(|name| !name.is_null()).unwrap_or(input);
         for (key, name) in [("module_input_name", input), ("module_output_name", output)] {
-            if name.is_some_and(|name| name != "sentence_embedding") {
-                return Err(settings.refuse(key, "is not implemented (only sentence_embedding)"));
+            if name != reads {
+                return Err(settings.refuse(key, format!("is not implemented (only {reads})")));
             }
         }
         Ok(Self { path: &module.path, kind })
@@ -279,38 +281,4 @@ fn torch_activation(class: &str) -> Option<Activation> {
         "Tanh" => Activation::Tanh,
         _ => return None,
     })
-}
-
-fn unknown_module(module: &Module) -> Error {
-    Error::input(format!("the module {} is not implemented in this place", module.kind))
-        .within(MODULES)
-        .with_hint(EXPORT_THE_TRUNK)
-}
-
-impl<'d> SettingsFile<'d> {
-    fn of(description: &Description, module: &'d Module) -> Self {
-        Self { values: &module.config, path: description.path_of(&format!("{}/config.json", module.path)) }
-    }
-
-    fn get(&self, key: &str) -> &'d Value {
-        setting(self.values, key)
-    }
-
-    fn require_file(&self) -> Result<()> {
-        if self.values.is_empty() {
-            return Err(Error::input(format!("{} is missing or empty", self.path)).with_hint(EXPORT_THE_TRUNK));
-        }
-        Ok(())
-    }
-
-    fn allow_only(&self, is_known: impl Fn(&str) -> bool) -> Result<()> {
-        match self.values.keys().find(|key| !is_known(key)) {
-            Some(key) => Err(self.refuse(key, "is not a setting that is known")),
-            None => Ok(()),
-        }
-    }
-
-    fn refuse(&self, key: &str, problem: impl std::fmt::Display) -> Error {
-        Error::input(format!("{key} = {} {problem}", self.get(key))).within(&self.path).with_hint(EXPORT_THE_TRUNK)
-    }
 }

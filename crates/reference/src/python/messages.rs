@@ -54,6 +54,10 @@ pub struct Pretrained {
     pub adapter: Option<PathBuf>,
     /// If given, sentence-transformers loads this in place of all the above.
     pub sentence_folder: Option<PathBuf>,
+    /// sentence-transformers' class for that folder.
+    pub sentence_class: &'static str,
+    /// In place of the folder's own.
+    pub truncate_dim: Option<u32>,
     pub eager_attention: bool,
     pub trust_remote_code: bool,
 }

@@ -29,6 +29,8 @@ pub struct Generation {
     max_length: Option<usize>,
     /// The settings that would change transformers' text and do not change ours, as `key = value`.
     pub not_applied: Vec<String>,
+    /// Once a decoder alone has more tokens, their cache is computed anew.
+    pub cache_restart_length: Option<usize>,
 }
 
 pub(super) enum Search {
@@ -146,6 +148,7 @@ impl Generation {
             max_new_tokens: read(settings, "max_new_tokens")?,
             max_length: read(settings, "max_length")?.filter(|&length| length != DEFAULT_MAX_LENGTH),
             not_applied: not_applied(settings, request, samples),
+            cache_restart_length: None,
         })
     }
 

@@ -4,6 +4,7 @@ mod beams;
 mod config;
 mod decoder;
 mod processors;
+mod query_stream;
 mod sampling;
 
 use lockstep_error::{Error, Result};
@@ -36,7 +37,7 @@ impl Generation {
         }
         let interface = export.interface();
         let prompt = Prompt { ids, start, max_new_tokens, eos: &self.eos };
-        let mut decoder = Decoder::start(&interface, backend, prompt)?;
+        let mut decoder = Decoder::start(&interface, backend, prompt, self.cache_restart_length)?;
         match &self.search {
             Search::Single(sampling) => self.run_single(&mut decoder, prompt, sampling, emit),
             Search::Beams(search) => {

@@ -41,23 +41,24 @@ impl ChatTemplate {
             carries_pairs: false,
         };
         // A template that cannot be rendered is refused at once, and not at the first text.
-        chat.render(&Text::single("a text"))?;
-        let pair = chat.render(&Text::pair("the first", "the second"));
+        chat.render(&Text::single("a text"), None)?;
+        let pair = chat.render(&Text::pair("the first", "the second"), None);
         chat.carries_pairs =
             pair.is_ok_and(|rendered| rendered.contains("the first") && rendered.contains("the second"));
         Ok(chat)
     }
 
     /// A text is a user's message, and a pair is a query and a document.
-    pub fn render(&self, text: &Text) -> Result<String> {
+    pub fn render(&self, text: &Text, system: Option<&str>) -> Result<String> {
         let message = |role: &str, text: &str| {
             let content = if self.is_structured { json!([{"type": "text", "text": text}]) } else { json!(text) };
             json!({"role": role, "content": content})
         };
-        let messages = match &text.second {
+        let mut messages = match &text.second {
             None => vec![message("user", &text.first)],
             Some(second) => vec![message("query", &text.first), message("document", second)],
         };
+        messages.splice(..0, system.map(|system| message("system", system)));
         let mut variables = self.variables.clone();
         variables.insert("messages".into(), messages.into());
         self.template.render(&variables).map_err(template_error)

@@ -35,6 +35,12 @@ pub enum Class {
     DebertaV2,
     T5,
     Llama,
+    Gemma,
+    Marian,
+    M2m100,
+    Nllb,
+    Mbart,
+    Mbart50,
 }
 
 /// The algorithm that splits a word into tokens.
@@ -64,6 +70,12 @@ impl Class {
             "DebertaV2" => Self::DebertaV2,
             "T5" | "MT5" => Self::T5,
             "Llama" => Self::Llama,
+            "Gemma" => Self::Gemma,
+            "Marian" => Self::Marian,
+            "M2M100" => Self::M2m100,
+            "Nllb" => Self::Nllb,
+            "MBart" => Self::Mbart,
+            "MBart50" => Self::Mbart50,
             _ => return None,
         })
     }
@@ -77,6 +89,8 @@ impl Class {
             Self::Generic => None,
             Self::Bert | Self::Mpnet => Some(Algorithm::WordPiece),
             Self::Gpt2 | Self::Qwen2 | Self::Roberta | Self::Llama => Some(Algorithm::Bpe),
+            Self::Gemma | Self::M2m100 | Self::Nllb => Some(Algorithm::Bpe),
+            Self::Marian | Self::Mbart | Self::Mbart50 => Some(Algorithm::Unigram),
             Self::XlmRoberta | Self::Camembert | Self::Albert | Self::Xlnet | Self::DebertaV2 | Self::T5 => {
                 Some(Algorithm::Unigram)
             }
@@ -84,17 +98,25 @@ impl Class {
     }
 
     pub fn reads_sentencepiece(self) -> bool {
-        self == Self::Llama || self.algorithm() == Some(Algorithm::Unigram)
+        matches!(self, Self::Llama | Self::Gemma | Self::M2m100 | Self::Nllb)
+            || self.algorithm() == Some(Algorithm::Unigram)
+    }
+
+    /// Whether its SentencePiece model only splits the text, and `vocab.json` has the ids. transformers then runs
+    /// SentencePiece itself, and reads no `tokenizer.json`.
+    pub fn has_separate_ids(self) -> bool {
+        matches!(self, Self::Marian | Self::M2m100)
     }
 
     pub fn pads_left(self) -> bool {
-        matches!(self, Self::Xlnet | Self::Llama)
+        matches!(self, Self::Xlnet | Self::Llama | Self::Gemma)
     }
 
     /// Whether a mask token that is given as plain text takes in the space before it.
     pub fn mask_strips_left(self, version: Version) -> bool {
         match self {
             Self::Mpnet | Self::Camembert | Self::Xlnet | Self::XlmRoberta | Self::Albert => true,
+            Self::Nllb | Self::Mbart | Self::Mbart50 => true,
             Self::Roberta => version == Version::Four,
             _ => false,
         }
@@ -103,7 +125,15 @@ impl Class {
     /// The text of a special token, such as `pad_token`, where the files do not name one.
     pub fn default_token(self, key: &str) -> Option<&'static str> {
         use Class::{Albert, Bert, Camembert, DebertaV2, Gpt2, Llama, Mpnet, Qwen2, Roberta, T5, XlmRoberta, Xlnet};
+        use Class::{Gemma, M2m100, Marian, Mbart, Mbart50, Nllb};
         Some(match (key, self) {
+            ("bos_token", Gemma) => "<bos>",
+            ("eos_token", Gemma) => "<eos>",
+            ("bos_token", M2m100 | Nllb | Mbart) | ("cls_token", Nllb | Mbart | Mbart50) => "<s>",
+            ("eos_token", Marian) | ("eos_token" | "sep_token", M2m100 | Nllb | Mbart | Mbart50) => "</s>",
+            ("unk_token", Gemma | Marian | M2m100 | Nllb | Mbart | Mbart50) => "<unk>",
+            ("pad_token", Gemma | Marian | M2m100 | Nllb | Mbart | Mbart50) => "<pad>",
+            ("mask_token", Gemma | Nllb | Mbart | Mbart50) => "<mask>",
             ("bos_token", Gpt2) | ("eos_token" | "unk_token", Gpt2 | Qwen2) | ("pad_token", Qwen2) => "<|endoftext|>",
             ("bos_token", Albert | DebertaV2) | ("cls_token", Bert | Albert | DebertaV2) => "[CLS]",
             ("eos_token", Albert | DebertaV2) | ("sep_token", Bert | Albert | DebertaV2) => "[SEP]",

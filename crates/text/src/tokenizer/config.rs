@@ -95,6 +95,10 @@ impl TokenizerConfig {
                 return Err(unimplemented_key(key));
             }
         }
+        // SentencePiece alone would split them, and here they are among the pieces.
+        if self.class.has_separate_ids() && self.flag("split_special_tokens", false) {
+            return Err(unimplemented_key("split_special_tokens"));
+        }
         for key in ["padding_side", "truncation_side"] {
             let side = self.get(key);
             if !side.is_null() && side != "left" && side != "right" {

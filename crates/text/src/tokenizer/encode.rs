@@ -56,10 +56,28 @@ impl Tokenizer {
     ///
     /// A pair for which the chat template has no place is encoded without it. See [`Self::check_pair`].
     pub fn encode(&self, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
-        match &self.chat {
-            Some(chat) if text.second.is_none() || chat.carries_pairs => self.encode_chat(chat, text, max_length),
-            _ => self.encode_plain(text, max_length),
+        self.encode_prompted(text, None, max_length)
+    }
+
+    /// The same after a prompt of sentence-transformers, which a chat template takes as the system message.
+    pub fn encode_prompted(&self, text: &Text, prompt: Option<&str>, max_length: Option<usize>) -> Result<Encoded> {
+        match (&self.chat, prompt) {
+            (Some(chat), _) if text.second.is_none() || chat.carries_pairs => {
+                self.encode_chat(chat, text, prompt, max_length)
+            }
+            (_, Some(prompt)) => {
+                self.encode_plain(&Text { first: format!("{prompt}{}", text.first), ..text.clone() }, max_length)
+            }
+            (_, None) => self.encode_plain(text, max_length),
         }
+    }
+
+    /// How many tokens at the start of a row are taken for the prompt. The special ones before it count.
+    pub fn prompt_length(&self, prompt: &str) -> Result<usize> {
+        let row = self.encode_plain(&Text::single(prompt), self.max_length())?;
+        let added = self.inner.get_added_tokens_decoder();
+        let ends_in_special = row.ids.last().and_then(|id| added.get(id)).is_some_and(|token| token.special);
+        Ok(row.ids.len() - usize::from(ends_in_special))
     }
 
     /// The prompt for a chat model's answer to the `user`.
@@ -83,20 +101,31 @@ impl Tokenizer {
     /// As the `tokenizer.json` alone encodes `text`, whether or not the model uses a chat template.
     pub(super) fn encode_plain(&self, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
         let room = self.room_for_text(max_length, text.second.is_some())?;
-        let first = self.split(&text.first)?;
-        let second = text.second.as_deref().map(|second| self.split(second)).transpose()?;
+        let mut first = self.split(&text.first)?;
+        let mut second = text.second.as_deref().map(|second| self.split(second)).transpose()?;
         let is_too_long = |room: &usize| first.len() + second.as_ref().map_or(0, Encoding::len) > *room;
         let Some(room) = room.filter(is_too_long) else {
             return self.add_special_tokens(first, second, false);
         };
+        if let Some(second) = second.as_mut().filter(|_| self.config.class.has_separate_ids()) {
+            // transformers' Python tokenizers give an odd token to the first text, and the library to the longer one.
+            first.truncate(room.div_ceil(2).max(room.saturating_sub(second.len())), 0, self.truncation_side());
+            second.truncate(room - first.len(), 0, self.truncation_side());
+        }
         let truncation = TruncationParams { max_length: room, direction: self.truncation_side(), ..Default::default() };
         let (first, second) = guarded(|| truncate_encodings(first, second, &truncation))?;
         self.add_special_tokens(first, second, true)
     }
 
     /// The template writes the special tokens itself.
-    fn encode_chat(&self, chat: &ChatTemplate, text: &Text, max_length: Option<usize>) -> Result<Encoded> {
-        let mut encoding = self.split(&chat.render(text)?)?;
+    fn encode_chat(
+        &self,
+        chat: &ChatTemplate,
+        text: &Text,
+        prompt: Option<&str>,
+        max_length: Option<usize>,
+    ) -> Result<Encoded> {
+        let mut encoding = self.split(&chat.render(text, prompt)?)?;
         let Some(max_length) = max_length.filter(|&max_length| encoding.len() > max_length) else {
             return Ok(Encoded::new(&encoding, false));
         };
@@ -115,7 +144,7 @@ impl Tokenizer {
     fn chat_suffix(&self, chat: &ChatTemplate, is_pair: bool) -> Result<Vec<u32>> {
         let ids_with = |filler: &str| -> Result<Vec<u32>> {
             let text = Text { first: filler.into(), second: is_pair.then(|| filler.into()) };
-            Ok(self.split(&chat.render(&text)?)?.get_ids().to_vec())
+            Ok(self.split(&chat.render(&text, None)?)?.get_ids().to_vec())
         };
         let (short, long) = (ids_with("0")?, ids_with("1 2 3 4")?);
         let shared = short.iter().rev().zip(long.iter().rev()).take_while(|(one, other)| one == other).count();

@@ -26,6 +26,8 @@ pub struct TokenizerSource<'a> {
     pub default_class: Option<&'a str>,
     /// The class in which transformers 5 loads this model's `tokenizer.json`, whichever one the files name.
     pub imposed_class: Option<&'a str>,
+    /// Whether the model is given a text's own tokens alone, without special ones around them.
+    pub is_bare: bool,
     /// The most tokens that the model takes.
     pub positions: Option<usize>,
     /// Overrides what the files say about case.
@@ -199,7 +201,14 @@ impl TokenizerSource<'_> {
         let Tokenizer { mut inner, baked, .. } = file;
         let before = overrides::outline(&inner);
         keep_baked_settings(&baked, &mut config);
-        overrides::apply(&mut inner, self.files, &mut config)?;
+        if self.is_bare {
+            inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
+            if let Some(truncation) = &baked.truncation {
+                config.set("model_max_length", truncation.max_length);
+            }
+        } else {
+            overrides::apply(&mut inner, self.files, &mut config)?;
+        }
         if let Some(lowercase) = self.lowercase {
             force_case(&mut inner, &config, lowercase)?;
         }
@@ -229,7 +238,7 @@ impl TokenizerSource<'_> {
             config.set("model_max_length", limit);
         }
 
-        tokenizer.default_prompt = sentence.default_prompt.clone();
+        tokenizer.prompts = sentence.prompts.clone();
         tokenizer.chat_source = chat::read_source(self.files, config)?;
         if let Some(options) = &sentence.chat {
             if config.flag("sanitize_control_tokens", false) {
@@ -247,8 +256,11 @@ impl TokenizerSource<'_> {
     }
 }
 
-/// Whether version 4 sets a `tokenizer.json` aside, and converts the vocabulary file anew.
+/// Whether transformers sets a `tokenizer.json` aside, and reads the vocabulary file.
 fn prefers_vocabulary(config: &TokenizerConfig) -> bool {
+    if config.class.has_separate_ids() {
+        return true;
+    }
     let states_prefix_space = config.optional_flag("add_prefix_space").is_some();
     let is_converted_for_it = matches!(config.class, Class::Llama | Class::T5) && states_prefix_space;
     let has_converter = config.class != Class::Generic;

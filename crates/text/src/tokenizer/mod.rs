@@ -11,6 +11,7 @@ mod encode;
 mod fingerprint;
 mod guard;
 mod jinja;
+mod languages;
 mod load;
 mod overrides;
 mod pipeline;
@@ -35,6 +36,7 @@ pub use encode::{Encoded, Text};
 pub use fingerprint::{Fingerprint, Relevance, probe_texts};
 use guard::guarded;
 pub use guard::silence_guarded_panics;
+pub use languages::TargetLanguage;
 pub use load::{Loaded, OtherReadings, TokenizerSource};
 pub use stream::TextStream;
 pub use windows::{Window, Windows};
@@ -48,7 +50,7 @@ pub struct Tokenizer {
     baked: Baked,
     differs_from_file: bool,
     unknown_class: Option<String>,
-    default_prompt: Option<String>,
+    prompts: sentence::Prompts,
     chat_source: Option<String>,
     /// Set if every text goes through the chat template.
     chat: Option<ChatTemplate>,
@@ -91,7 +93,7 @@ impl Tokenizer {
             baked: Baked::default(),
             differs_from_file: false,
             unknown_class: None,
-            default_prompt: None,
+            prompts: sentence::Prompts::default(),
             chat_source: None,
             chat: None,
             serialized: OnceLock::new(),
@@ -180,7 +182,22 @@ impl Tokenizer {
 
     /// What sentence-transformers puts before every text. [`Self::encode`] leaves that to its caller.
     pub fn default_prompt(&self) -> Option<&str> {
-        self.default_prompt.as_deref()
+        self.prompts.default_text()
+    }
+
+    /// The model's prompt of that name, or else its default one.
+    pub fn prompt(&self, name: Option<&str>) -> Result<Option<&str>> {
+        let prompt = name.map_or(Ok(self.default_prompt()), |name| self.prompts.named(name))?;
+        for marker in self.prompts.markers.iter().filter(|marker| prompt.is_some_and(|text| text.starts_with(*marker)))
+        {
+            if self.inner.token_to_id(marker).is_some() && self.split(marker)?.len() > 1 {
+                return Err(Error::input(format!(
+                    "the marker {marker} is one token, and the tokenizer would split it"
+                ))
+                .with_hint("load the model with sentence-transformers, which adds that token, and save it again"));
+            }
+        }
+        Ok(prompt)
     }
 
     pub fn applies_chat_template(&self) -> bool {

@@ -131,7 +131,7 @@ fn adjust_as_four(tokenizer: &mut Tokenizer, added: &AddedTokens, config: &Token
         tokenizer.with_pre_tokenizer(Some(stored.add_prefix_space(config.flag("add_prefix_space", default))));
     }
     added.add_to(tokenizer, Vec::new())?;
-    if config.class == Class::Llama {
+    if matches!(config.class, Class::Llama | Class::Gemma) || config.class.usual_language().is_some() {
         let processor = pipeline::post_processor(tokenizer, config)?;
         tokenizer.with_post_processor(Some(processor));
     }
@@ -160,7 +160,7 @@ fn rebuild_as_five(tokenizer: &mut Tokenizer, added: &AddedTokens, config: &Toke
 
     // These classes keep the file's post-processor, and `add_bos_token` and `add_eos_token` are then ignored.
     let keeps_post_processor = match config.class {
-        Class::Gpt2 | Class::Qwen2 | Class::Llama => true,
+        Class::Gpt2 | Class::Qwen2 | Class::Llama | Class::Gemma => true,
         Class::Albert => tokenizer.get_post_processor().is_some(),
         _ => false,
     };
@@ -197,8 +197,11 @@ fn model_with_class_options(model: &ModelWrapper, config: &TokenizerConfig) -> R
             Ok(Some(model.into()))
         }
         ModelWrapper::BPE(stored) => {
-            let is_llama = config.class == Class::Llama;
-            let options = BpeOptions { fuse_unk: is_llama, byte_fallback: is_llama, ..BpeOptions::default() };
+            let byte_fallback = matches!(config.class, Class::Llama | Class::Gemma);
+            let has_unknown = matches!(config.class, Class::Gemma | Class::Nllb | Class::M2m100);
+            let unk_token = config.special_text("unk_token").filter(|_| has_unknown);
+            let fuse_unk = byte_fallback || has_unknown;
+            let options = BpeOptions { unk_token, fuse_unk, byte_fallback, ..BpeOptions::default() };
             Ok((BpeOptions::of(stored) != options).then(|| options.applied_to(stored.clone()).into()))
         }
         ModelWrapper::Unigram(stored) => {
@@ -221,8 +224,8 @@ fn class_unknown_id(model: &Unigram, config: &TokenizerConfig) -> u32 {
     match config.class {
         Class::Albert => 1,
         Class::T5 => 2,
-        Class::XlmRoberta => 3,
-        Class::Camembert => of_unk_token.unwrap_or(0),
+        Class::XlmRoberta | Class::Mbart | Class::Mbart50 => 3,
+        Class::Camembert | Class::Marian => of_unk_token.unwrap_or(0),
         Class::DebertaV2 => of_unk_token.filter(has_no_score).or(stated).unwrap_or(1),
         _ => stated.unwrap_or(0),
     }

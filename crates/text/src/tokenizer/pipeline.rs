@@ -21,7 +21,7 @@ use tokenizers::{PostProcessorWrapper, SplitDelimiterBehavior};
 
 use super::class::{Algorithm, Class};
 use super::config::{TokenizerConfig, Version};
-use super::invalid;
+use super::{invalid, languages};
 
 /// What SentencePiece writes for a space.
 const METASPACE: char = '▁';
@@ -64,8 +64,10 @@ impl Pipeline {
 
     /// `character_map` is the normalization that the SentencePiece model was trained with.
     pub fn sentencepiece(config: &TokenizerConfig, character_map: Option<Precompiled>) -> Result<Self> {
-        if config.class == Class::Llama {
-            return Self::llama(config);
+        match config.class {
+            Class::Llama => return Self::llama(config),
+            Class::Gemma => return Self::gemma(),
+            _ => {}
         }
         let metaspace = Metaspace::new(METASPACE, prepend_scheme(config), true);
         let mut splits: Vec<PreTokenizerWrapper> = Vec::new();
@@ -73,7 +75,7 @@ impl Pipeline {
             if config.flag("split_by_punct", false) {
                 splits.push(Punctuation::new(SplitDelimiterBehavior::Isolated).into());
             }
-        } else if config.version != Version::Four {
+        } else if splits_at_white_space(config) {
             splits.push(WhitespaceSplit.into());
         }
         splits.push(metaspace.clone().into());
@@ -81,6 +83,14 @@ impl Pipeline {
         let mut steps = match config.class {
             Class::Albert | Class::Xlnet => albert_normalizers(config, character_map)?,
             Class::DebertaV2 => deberta_normalizers(config, character_map)?,
+            // transformers runs SentencePiece itself, which drops spaces at the ends and joins those in a row.
+            Class::Marian | Class::M2m100 => {
+                let spaces = [replace_regex(r"\A +| +\z", "")?, replace_regex(" {2,}", " ")?];
+                character_map.into_iter().map(Into::into).chain(spaces).collect()
+            }
+            Class::Nllb | Class::Mbart | Class::Mbart50 if config.version != Version::Four => {
+                translator_normalizers(config, character_map)?
+            }
             _ => plain_normalizers(config, character_map)?,
         };
         let normalizer = if steps.len() > 1 { Some(normalizers::Sequence::new(steps).into()) } else { steps.pop() };
@@ -121,6 +131,15 @@ impl Pipeline {
         }
         let metaspace = Metaspace::new(METASPACE, prepend_scheme(config), false);
         Ok(Self { normalizer: None, pre_tokenizer: Some(metaspace.into()), decoder })
+    }
+
+    fn gemma() -> Result<Self> {
+        let words = Split::new(" ", SplitDelimiterBehavior::MergedWithPrevious, false).map_err(invalid)?;
+        Ok(Self {
+            normalizer: Some(replace_text(" ", &METASPACE.to_string())?),
+            pre_tokenizer: Some(words.into()),
+            decoder: byte_fallback_decoder(false)?,
+        })
     }
 
     pub fn install(self, tokenizer: &mut tokenizers::Tokenizer) -> Result<()> {
@@ -177,6 +196,28 @@ fn prepend_scheme(config: &TokenizerConfig) -> PrependScheme {
         Class::DebertaV2 if !is_four && !adds_space => First,
         _ => Always,
     }
+}
+
+fn splits_at_white_space(config: &TokenizerConfig) -> bool {
+    match config.class {
+        Class::Marian | Class::M2m100 | Class::Nllb | Class::Mbart50 => false,
+        _ => config.version != Version::Four,
+    }
+}
+
+/// Of version 5.
+fn translator_normalizers(
+    config: &TokenizerConfig,
+    character_map: Option<Precompiled>,
+) -> Result<Vec<NormalizerWrapper>> {
+    let mut steps = Vec::from_iter(character_map.map(NormalizerWrapper::from));
+    match config.class {
+        Class::Nllb if steps.is_empty() => {}
+        Class::Nllb => steps.push(replace_regex(" {2,}", " ")?),
+        Class::Mbart => steps.extend([Strip::new(false, true).into(), replace_regex(" {2,}", &METASPACE.to_string())?]),
+        _ => steps.extend([Strip::new(false, true).into(), replace_regex(" {2,}", " ")?]),
+    }
+    Ok(steps)
 }
 
 fn plain_normalizers(config: &TokenizerConfig, character_map: Option<Precompiled>) -> Result<Vec<NormalizerWrapper>> {
@@ -257,10 +298,14 @@ pub fn post_processor(tokenizer: &tokenizers::Tokenizer, config: &TokenizerConfi
         Class::XlmRoberta | Class::Camembert => template("bos $A eos", "bos $A eos eos $B eos"),
         Class::Xlnet => template("$A sep cls:2", "$A sep $B:1 sep:1 cls:2"),
         Class::T5 => template("$A eos", "$A eos $B eos"),
+        Class::Marian => template("$A eos", "$A $B eos"),
+        Class::Mbart => template("$A eos language", "$A $B eos language"),
+        Class::Nllb if config.flag("legacy_behaviour", false) => template("$A eos language", "$A $B eos language"),
+        Class::Nllb | Class::Mbart50 | Class::M2m100 => template("language $A eos", "language $A $B eos"),
         Class::Gpt2 if is_four && config.flag("add_bos_token", false) => template("bos $A", "bos $A $B:1"),
         Class::Gpt2 | Class::Qwen2 if is_four => Ok(bare_post_processor()),
-        Class::Gpt2 | Class::Qwen2 | Class::Llama | Class::Generic => {
-            let bos_by_default = config.class == Class::Llama && config.version != Version::Five;
+        Class::Gpt2 | Class::Qwen2 | Class::Llama | Class::Gemma | Class::Generic => {
+            let bos_by_default = matches!(config.class, Class::Llama | Class::Gemma) && config.version != Version::Five;
             let adds_bos = config.flag("add_bos_token", bos_by_default) && config.special_text("bos_token").is_some();
             let adds_eos = config.flag("add_eos_token", false) && config.special_text("eos_token").is_some();
             match (adds_bos, adds_eos) {
@@ -308,9 +353,13 @@ fn template(
 
 fn token_with_id(tokenizer: &tokenizers::Tokenizer, config: &TokenizerConfig, key: &str) -> Result<(String, u32)> {
     // Version 4's converters of SentencePiece models spell these tokens out, whatever the config names.
-    let is_fixed = config.version == Version::Four && config.class.algorithm() == Some(Algorithm::Unigram);
-    let text = match config.class.default_token(key) {
-        Some(usual) if is_fixed => usual.to_owned(),
+    // The translators then set them anew.
+    let is_translator = config.class == Class::Marian || config.class.usual_language().is_some();
+    let is_fixed =
+        config.version == Version::Four && config.class.algorithm() == Some(Algorithm::Unigram) && !is_translator;
+    let text = match (config.class.default_token(key), languages::source_token(config)) {
+        (_, Some(language)) if key == "language_token" => language,
+        (Some(usual), _) if is_fixed => usual.to_owned(),
         _ => config.required_text(key)?,
     };
     let id = tokenizer.token_to_id(&text);

@@ -20,8 +20,7 @@ pub struct SentenceConfig {
     max_length: Option<u64>,
     lowercases: bool,
     tokenizer_arguments: Json,
-    /// What is put before every text, unless a caller asks for another prompt.
-    pub default_prompt: Option<String>,
+    pub prompts: Prompts,
     /// Set if every text goes through the chat template.
     pub chat: Option<ChatOptions>,
 }
@@ -77,7 +76,7 @@ impl SentenceConfig {
             max_length,
             lowercases: is_truthy(&stored["do_lower_case"]),
             tokenizer_arguments,
-            default_prompt: read_default_prompt(files)?,
+            prompts: Prompts::read(files)?,
             chat,
         })
     }
@@ -106,10 +105,48 @@ impl SentenceConfig {
     }
 }
 
-fn read_default_prompt(files: &Files) -> Result<Option<String>> {
-    let settings = Value::Object(read_optional(files, MODEL_SETTINGS)?);
-    let Some(name) = settings["default_prompt_name"].as_str() else { return Ok(None) };
-    Ok(settings["prompts"][name].as_str().filter(|prompt| !prompt.is_empty()).map(String::from))
+/// What may be put before a text, by name.
+#[derive(Clone, Default)]
+pub struct Prompts {
+    by_name: Json,
+    pub markers: Vec<String>,
+    default_name: Option<String>,
+}
+
+impl Prompts {
+    fn read(files: &Files) -> Result<Self> {
+        let settings = Value::Object(read_optional(files, MODEL_SETTINGS)?);
+        let mut by_name = settings["prompts"].as_object().cloned().unwrap_or_default();
+        // PyLate's markers go before the prompts of their names.
+        let mut markers = Vec::new();
+        for name in ["query", "document"] {
+            if let Some(marker) = settings[format!("{name}_prefix")].as_str() {
+                let prompt = settings["prompts"][name].as_str().unwrap_or_default();
+                by_name
+                    .insert(name.into(), format!("{marker}{}", prompt.strip_prefix(marker).unwrap_or(prompt)).into());
+                markers.push(marker.trim().into());
+            }
+        }
+        Ok(Self { by_name, markers, default_name: settings["default_prompt_name"].as_str().map(String::from) })
+    }
+
+    pub fn default_text(&self) -> Option<&str> {
+        self.text(self.default_name.as_ref()?)
+    }
+
+    /// Nothing if that prompt is empty.
+    pub fn named(&self, name: &str) -> Result<Option<&str>> {
+        if self.by_name.contains_key(name) {
+            return Ok(self.text(name));
+        }
+        let names: Vec<_> = self.by_name.keys().map(String::as_str).collect();
+        let hint = if names.is_empty() { "it has none".into() } else { format!("it has {}", names.join(", ")) };
+        Err(Error::input(format!("the model has no prompt called {name:?}")).with_hint(hint))
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.by_name.get(name)?.as_str().filter(|prompt| !prompt.is_empty())
+    }
 }
 
 fn lowercases(normalizer: &NormalizerWrapper) -> bool {

@@ -12,7 +12,7 @@ use tokenizers::{AddedToken, ModelWrapper};
 
 use super::added_tokens::{listed_special_tokens, sentinels};
 use super::class::Class;
-use super::config::{TokenizerConfig, Version};
+use super::config::{TokenizerConfig, Version, unimplemented_key};
 use super::guarded;
 use super::pipeline::{Pipeline, Spaces};
 use super::vocabulary::Parts;
@@ -24,6 +24,8 @@ const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 /// The id of `<unk>` among the tokens that fairseq puts before the pieces.
 const FAIRSEQ_UNKNOWN_ID: usize = 3;
+/// The score of a token that is no piece. Any way to spell it with pieces is likelier.
+const NEVER_CHOSEN: f64 = -1e4;
 
 /// The fields of `sentencepiece_model.proto` that transformers reads.
 #[derive(Message)]
@@ -68,22 +70,64 @@ struct NormalizerSpec {
 type ScoredTokens = Vec<(String, f64)>;
 
 pub fn read(path: &Path, config: &TokenizerConfig) -> Result<Parts> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
-    if bytes.starts_with(LFS_POINTER.as_bytes()) {
-        return Err(lfs_pointer(path));
-    }
-    let refusal = |problem| {
-        Error::input(format!("{} {problem}", path.display())).with_hint("pass a tokenizer.json with --tokenizer")
-    };
-    let proto = ModelProto::decode(&bytes[..]).ok().filter(|proto| proto.pieces.len() > FAIRSEQ_UNKNOWN_ID);
-    let proto = proto.ok_or_else(|| refusal("is not a SentencePiece model"))?;
-    if !config.class.reads_sentencepiece() || (config.class == Class::Llama && proto.is_unigram()) {
-        return Err(refusal("is not a kind of SentencePiece model that this tokenizer class has"));
+    let proto = ModelProto::read(path)?;
+    // transformers 5 cannot build these two from a SentencePiece model, and their checkpoints have a `tokenizer.json`.
+    let needs_json = matches!(config.class, Class::Gemma | Class::Nllb);
+    if !config.class.reads_sentencepiece() || needs_json || (config.class == Class::Llama && proto.is_unigram()) {
+        return Err(refusal(path, "is not a kind of SentencePiece model that this tokenizer class has"));
     }
     proto.to_parts(config).map_err(|error| error.within(path.display()))
 }
 
+/// The model at `path` splits a text, and `ids` number its pieces, among tokens that only a decoder writes.
+pub fn read_renumbered(path: &Path, ids: Vocab, config: &TokenizerConfig) -> Result<Parts> {
+    if config.flag("separate_vocabs", false) {
+        return Err(unimplemented_key("separate_vocabs"));
+    }
+    let proto = ModelProto::read(path)?;
+    let pieces = proto.pieces.iter().filter(|piece| ids.contains_key(&piece.text));
+    let pieces: ScoredTokens = pieces.map(|piece| (piece.text.clone(), piece.score.into())).collect();
+    let languages = ids.keys().filter(|token| config.class.language_of(token).is_some());
+    let mut reserved_tokens: Vec<_> = languages.map(|token| AddedToken::from(token, false).normalized(false)).collect();
+    reserved_tokens.sort_by(|one, other| one.content.cmp(&other.content));
+
+    let model = if proto.is_unigram() {
+        let unknown_id = ids.get(&config.required_text("unk_token")?).map(|&id| id as usize);
+        let mut tokens: ScoredTokens = vec![Default::default(); ids.len()];
+        let others = ids.keys().map(|token| (token.clone(), NEVER_CHOSEN));
+        for (text, score) in others.chain(pieces) {
+            let place = ids.get(&text).and_then(|&id| tokens.get_mut(id as usize));
+            *place.ok_or_else(|| Error::input("the ids in vocab.json have gaps"))? = (text, score);
+        }
+        guarded(|| Unigram::from(tokens, unknown_id, false))?.into()
+    } else {
+        byte_pairs(&pieces, ids, config)?
+    };
+    Ok(Parts { model, pipeline: Pipeline::sentencepiece(config, proto.character_map()?)?, reserved_tokens })
+}
+
+fn refusal(path: &Path, problem: &str) -> Error {
+    Error::input(format!("{} {problem}", path.display())).with_hint("pass a tokenizer.json with --tokenizer")
+}
+
 impl ModelProto {
+    fn read(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
+        if bytes.starts_with(LFS_POINTER.as_bytes()) {
+            return Err(lfs_pointer(path));
+        }
+        let proto = Self::decode(&bytes[..]).ok().filter(|proto| proto.pieces.len() > FAIRSEQ_UNKNOWN_ID);
+        proto.ok_or_else(|| refusal(path, "is not a SentencePiece model"))
+    }
+
+    /// The normalization that it was trained with.
+    fn character_map(&self) -> Result<Option<Precompiled>> {
+        match self.normalizer_spec.precompiled_charsmap.as_slice() {
+            [] => Ok(None),
+            bytes => guarded(|| Ok(Some(Precompiled::from(bytes)?))),
+        }
+    }
+
     fn is_unigram(&self) -> bool {
         self.trainer_spec.model_type.unwrap_or(UNIGRAM) == UNIGRAM
     }
@@ -98,7 +142,8 @@ impl ModelProto {
 
         // Version 5 goes by the class alone, and version 4 by how the model was trained.
         let is_bpe = config.class == Class::Llama || (is_four && !self.is_unigram());
-        let model = if is_bpe { byte_pairs(&tokens, config)? } else { self.unigram(tokens, config)? };
+        let ids = || tokens.iter().map(|(text, _)| text.clone()).zip(0..).collect();
+        let model = if is_bpe { byte_pairs(&tokens, ids(), config)? } else { self.unigram(tokens, config)? };
 
         let mut reserved_tokens = Vec::new();
         for piece in &self.pieces {
@@ -112,11 +157,9 @@ impl ModelProto {
         if config.version == Version::Five && !listed_special_tokens(config).is_empty() {
             reserved_tokens.clear();
         }
+        reserved_tokens.extend(config.class.own_languages().map(|code| AddedToken::from(code, true)));
 
-        let character_map = match self.normalizer_spec.precompiled_charsmap.as_slice() {
-            [] => None,
-            bytes => Some(guarded(|| Ok(Precompiled::from(bytes)?))?),
-        };
+        let character_map = self.character_map()?;
         let pipeline = if config.follows_sentencepiece_model {
             let spec = &self.normalizer_spec;
             let spaces = Spaces {
@@ -149,10 +192,10 @@ impl ModelProto {
         // fairseq put tokens of its own around the pieces.
         let mut tokens = ScoredTokens::new();
         match config.class {
-            Class::XlmRoberta => {
+            Class::XlmRoberta | Class::Mbart | Class::Mbart50 => {
                 tokens.extend([in_role("bos_token", "<s>"), in_role("pad_token", "<pad>")]);
                 tokens.extend([in_role("eos_token", "</s>"), in_role("unk_token", "<unk>")]);
-                tokens.extend(pieces.skip(3));
+                tokens.extend(pieces.skip(3).chain(config.class.own_languages().map(unscored)));
                 tokens.push(in_role("mask_token", "<mask>"));
             }
             Class::Camembert => {
@@ -169,7 +212,7 @@ impl ModelProto {
 
     fn unigram(&self, tokens: ScoredTokens, config: &TokenizerConfig) -> Result<ModelWrapper> {
         let unknown_id = match config.class {
-            Class::XlmRoberta | Class::Camembert => Some(FAIRSEQ_UNKNOWN_ID),
+            Class::XlmRoberta | Class::Camembert | Class::Mbart | Class::Mbart50 => Some(FAIRSEQ_UNKNOWN_ID),
             _ => usize::try_from(self.trainer_spec.unk_id).ok(),
         };
         Ok(guarded(|| Unigram::from(tokens, unknown_id, false))?.into())
@@ -177,13 +220,12 @@ impl ModelProto {
 }
 
 /// SentencePiece stores no merges: any two tokens that make a third merge.
-fn byte_pairs(tokens: &ScoredTokens, config: &TokenizerConfig) -> Result<ModelWrapper> {
+fn byte_pairs(tokens: &ScoredTokens, vocabulary: Vocab, config: &TokenizerConfig) -> Result<ModelWrapper> {
     struct Merge<'a> {
         left: &'a str,
         right: &'a str,
         score: f64,
     }
-    let vocabulary: Vocab = tokens.iter().map(|(text, _)| text.clone()).zip(0..).collect();
     let mut merges = Vec::new();
     for (text, score) in tokens {
         for (position, _) in text.char_indices().skip(1) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use lockstep_error::{Error, Result};
-use lockstep_files::file_names::SENTENCEPIECE;
+use lockstep_files::file_names::{SENTENCEPIECE, SOURCE_PIECES};
 use lockstep_files::{read_json, read_text};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::models::wordpiece::WordPiece;
@@ -24,6 +24,11 @@ pub enum VocabularyFile<'a> {
     WordPiece(&'a Path),
     ByteLevel(&'a Path),
     SentencePiece(&'a Path),
+    /// A SentencePiece model, and the `vocab.json` that gives its pieces their ids.
+    Renumbered {
+        pieces: &'a Path,
+        ids: &'a Path,
+    },
 }
 
 /// A tokenizer that still lacks its added tokens and its post-processor.
@@ -38,6 +43,10 @@ impl<'a> VocabularyFile<'a> {
     /// The file that `class` reads, or else any other.
     pub fn find(files: &'a Files, class: Class) -> Option<Self> {
         let first_of = |names: &[&str]| names.iter().find_map(|name| files.get(*name)).map(|path| path.as_path());
+        if class.has_separate_ids() {
+            let pieces = first_of(&[SOURCE_PIECES]).or(first_of(&SENTENCEPIECE))?;
+            return Some(Self::Renumbered { pieces, ids: first_of(&["vocab.json"])? });
+        }
         let sentencepiece = first_of(&SENTENCEPIECE).map(Self::SentencePiece);
         let byte_level = first_of(&["vocab.json", "encoder.json"]).map(Self::ByteLevel);
         let word_piece = first_of(&["vocab.txt"]).map(Self::WordPiece);
@@ -54,6 +63,7 @@ impl<'a> VocabularyFile<'a> {
             Self::WordPiece(path) => (path, read_word_pieces(path, config)?),
             Self::ByteLevel(path) => (path, read_byte_pairs(path, files, config)?),
             Self::SentencePiece(path) => (path, sentencepiece::read(path, config)?),
+            Self::Renumbered { pieces, ids } => (ids, sentencepiece::read_renumbered(pieces, read_ids(ids)?, config)?),
         };
         let mut tokenizer = tokenizers::Tokenizer::new(parts.model);
         parts.pipeline.install(&mut tokenizer)?;
@@ -94,14 +104,7 @@ fn read_byte_pairs(path: &Path, files: &Files, config: &TokenizerConfig) -> Resu
     let Some(merges_path) = files.get("merges.txt").or(files.get("vocab.bpe")) else {
         return Err(Error::input(format!("there is no merges.txt beside {}", path.display())));
     };
-    let mut vocabulary = Vocab::default();
-    for (token, id) in read_json::<Json>(path)? {
-        let Some(valid_id) = id.as_u64().filter(|id| *id < u64::from(MAX_TOKENS)) else {
-            let problem = format!("gives {token:?} the id {id}, and ids are below {MAX_TOKENS}");
-            return Err(Error::input(format!("{} {problem}", path.display())));
-        };
-        vocabulary.insert(token, valid_id as u32);
-    }
+    let vocabulary = read_ids(path)?;
     let merges = read_merges(merges_path)?;
     if merges.is_empty() && has_merged_token(&vocabulary) {
         let problem = format!("has no merges, so most tokens of {} could never be made", path.display());
@@ -111,6 +114,18 @@ fn read_byte_pairs(path: &Path, files: &Files, config: &TokenizerConfig) -> Resu
     let model = guarded(|| BPE::builder().vocab_and_merges(vocabulary, merges).build());
     let model = model.map_err(|error| error.within(merges_path.display()))?;
     Ok(Parts { model: model.into(), pipeline: Pipeline::byte_level(config)?, reserved_tokens: Vec::new() })
+}
+
+fn read_ids(path: &Path) -> Result<Vocab> {
+    let mut vocabulary = Vocab::default();
+    for (token, id) in read_json::<Json>(path)? {
+        let Some(valid_id) = id.as_u64().filter(|id| *id < u64::from(MAX_TOKENS)) else {
+            let problem = format!("gives {token:?} the id {id}, and ids are below {MAX_TOKENS}");
+            return Err(Error::input(format!("{} {problem}", path.display())));
+        };
+        vocabulary.insert(token, valid_id as u32);
+    }
+    Ok(vocabulary)
 }
 
 fn read_merges(path: &Path) -> Result<Merges> {

@@ -254,12 +254,27 @@ impl<'p> BuiltIn<'p> {
                 *position = (start + *position * stride) % longest as i64;
             }
         }
-        self.add(Draft::new("explicit positions", CaseKind::Positions, rows))
+        self.add(Draft::new("explicit positions", CaseKind::Positions, rows))?;
+
+        let facts = &self.plan.interface.facts;
+        let Some(first_long) = facts.long_positions_from.filter(|&first| Some(first) < facts.positions) else {
+            return Ok(());
+        };
+        for (name, last) in [("the last short position", first_long - 1), ("the first long position", first_long)] {
+            let mut row = self.sentence(Text::single(FERRY))?;
+            for (back, position) in row.position_ids.iter_mut().rev().enumerate() {
+                *position = last.saturating_sub(back) as i64;
+            }
+            self.add(Draft::new(name, CaseKind::Positions, vec![row]))?;
+        }
+        Ok(())
     }
 
     fn add_generation(&mut self) -> Result<()> {
         let interface = self.plan.interface;
-        if !interface.task.generates() || self.plan.has_fixed_length() {
+        // What accompanies a text is made for one length.
+        let is_accompanied = interface.inputs().any(|port| port.meaning.accompanies_text());
+        if !interface.task.generates() || self.plan.has_fixed_length() || is_accompanied {
             return Ok(());
         }
         let is_batched = interface.has_cache() && self.plan.allows(CaseKind::LeftPadding);
@@ -306,6 +321,12 @@ impl<'p> BuiltIn<'p> {
         if let Some(length) = plan.fixed.tokens.filter(|_| !is_padded) {
             for row in &mut draft.rows {
                 self.stretch(row, length);
+            }
+        }
+        let min_tokens = plan.interface.facts.min_tokens.unwrap_or(0);
+        if draft.rows.iter().all(|row| row.len() < min_tokens) {
+            for row in &mut draft.rows {
+                self.stretch(row, min_tokens);
             }
         }
         let choices = match (plan.fixed.choices, draft.rows.len()) {

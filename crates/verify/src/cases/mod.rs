@@ -1,5 +1,6 @@
 //! The inputs that both sides are given. A case is tensors; text is one source of them.
 
+mod accompanying;
 mod built_in;
 mod declared;
 mod given;
@@ -149,6 +150,7 @@ impl Case {
     /// The first `length` tokens alone. Nothing unless it was made of tokens, and of nothing else.
     pub(crate) fn shortened(&self, length: usize, interface: &Interface) -> Option<Self> {
         let tokens = self.tokens.as_ref().filter(|_| self.others.is_empty())?;
+        let length = length.max(interface.facts.min_tokens.unwrap_or(0));
         Some(Self::of_tokens(&self.name, self.kind, tokens.shortened(length, interface.facts.required_token)))
     }
 
@@ -196,7 +198,7 @@ fn input_fits(port: &Port, array: Option<&Array>, interface: &Interface) -> bool
         Meaning::SegmentIds => facts.segments.max(1),
         Meaning::PositionIds => facts.positions.unwrap_or(usize::MAX),
         Meaning::Past(_) | Meaning::EncoderStates | Meaning::EncoderMask => return true,
-        _ => return array.is_some(),
+        _ => return array.is_some() || port.meaning.accompanies_text(),
     };
     let Some(Array::I64(values)) = array else { return false };
     let max_tokens = facts.positions.unwrap_or(MAX_TOKENS);

@@ -122,6 +122,7 @@ impl<'a> Plan<'a> {
             let mut cases = BuiltIn::cases(self)?;
             for (number, case) in cases.iter_mut().enumerate() {
                 self.add_other_inputs(case, number)?;
+                self.accompany(case, number)?;
             }
             if let Some(first) = cases.first() {
                 cases.extend(self.variations_beside_text(first)?);

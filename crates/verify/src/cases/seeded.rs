@@ -39,6 +39,10 @@ pub enum Values {
     Ragged { padding: u8 },
     /// A length for each row, falling from this one.
     Lengths(u32),
+    /// Floats, of which a quarter are 1 and the rest 0.
+    Scattered,
+    /// Floats with a single 1 in each vector.
+    OneHot,
 }
 
 impl Input {
@@ -78,6 +82,17 @@ impl Input {
             Values::Unit => Array::F32(ArcArray::from_shape_simple_fn(dimension, || unit(random.next_u32()))),
             Values::Below(end) => {
                 Array::I64(ArcArray::from_shape_simple_fn(dimension, || (random.next_u32() % end.max(1)).into()))
+            }
+            Values::Scattered => {
+                Array::F32(ArcArray::from_shape_simple_fn(dimension, || f32::from(random.next_u32().is_multiple_of(4))))
+            }
+            Values::OneHot => {
+                let mut array = ArcArray::zeros(dimension);
+                for mut vector in array.rows_mut().into_iter().filter(|vector| !vector.is_empty()) {
+                    let place = random.next_u32() as usize % vector.len();
+                    vector[place] = 1.0;
+                }
+                Array::F32(array)
             }
             Values::All(value) => Array::I64(ArcArray::from_elem(dimension, value.into())),
             Values::Ragged { padding } => {

@@ -200,10 +200,14 @@ impl Plan<'_> {
                 Role::Below(end) => Values::Below(end),
                 Role::UnknownIntegers => Values::Below(2),
             };
-            let seed = self.settings.seed.wrapping_add((number as u64) << 32).wrapping_add((place as u64) << 48);
-            inputs.insert(input.name.clone(), Input::Seeded { shape, seed, values });
+            inputs.insert(input.name.clone(), Input::Seeded { shape, seed: self.seed_for(number, place), values });
         }
         Ok(inputs)
+    }
+
+    /// For the input at that `place`, in the case of that `number`.
+    pub(super) fn seed_for(&self, number: usize, place: usize) -> u64 {
+        self.settings.seed.wrapping_add((number as u64) << 32).wrapping_add((place as u64) << 48)
     }
 
     fn shape_of(&self, input: &DeclaredInput, recipe: &Recipe, ids: &[usize]) -> Result<Vec<usize>> {

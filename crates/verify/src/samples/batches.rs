@@ -57,9 +57,10 @@ pub fn for_each_chunk(
     let longest = batching.max_length.unwrap_or(usual).min(plan.limit);
     let lengths = Lengths { longest, window_overlap: batching.window_overlap, question: batching.question_length };
     let batcher = Batcher { plan, texts, goal, batch_size: batching.batch_size };
+    let prompt = plan.prompt()?;
     let (mut start, mut items) = (0, Vec::new());
     texts.for_each(&mut |sample| {
-        let item = Item::new(goal, prepare(sample), tokenizer, lengths);
+        let item = Item::new(goal, prepare(sample), tokenizer, prompt, lengths);
         items.push(item.map_err(|error| error.within(place(texts, start + items.len())))?);
         if items.len() < SORTED_BATCHES.saturating_mul(batching.batch_size) {
             return Ok(());
@@ -115,6 +116,7 @@ impl Batcher<'_> {
             for mut case in self.plan.users_cases(CASE_NAME, tokens, &targets)? {
                 case.text = Some(longest.item.text().first.chars().take(SHOWN_CHARS).collect());
                 case.is_batch_of_samples = true;
+                self.plan.state_prompt_length(&mut case)?;
                 batches.push(Batch { rows: places.by_ref().take(case.shape[0]).collect(), case });
             }
         }

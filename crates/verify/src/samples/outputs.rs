@@ -1,9 +1,9 @@
 //! What one side gave for a batch of samples, row by row and without the padding.
 
 use lockstep_error::{Error, Result};
-use lockstep_interface::{Array, Axis, Interface, Meaning, Port, Stage, Task};
+use lockstep_interface::{Array, Axis, Interface, Meaning, Port, Stage, Task, names};
 use lockstep_metrics::{Goal, Item};
-use ndarray::{ArcArray, ArrayViewD, IxDyn, Slice};
+use ndarray::{ArcArray, ArrayViewD, Ix2, IxDyn, Slice};
 use rayon::prelude::*;
 
 use super::{Batch, goal};
@@ -34,6 +34,9 @@ impl Outputs {
     pub fn of(interface: &Interface, ports: &[&Port], steps: &[Step]) -> Result<Self> {
         let steps: Vec<_> = steps.iter().filter(|step| step.call.stage != Stage::Encoder).collect();
         let Some(last) = steps.last() else { return Ok(Self(Vec::new())) };
+        if last.outputs.contains_key(names::START_TOP_INDEX) {
+            return Self::of_beams(last);
+        }
         let mut outputs = Vec::new();
         for port in ports {
             let mut values = last.output(&port.name)?.to_f32();
@@ -52,6 +55,34 @@ impl Outputs {
             outputs.push(Output { values, mask });
         }
         Ok(Self(outputs))
+    }
+
+    /// For XLNet's beam head: each span's first and last token, counted from the row's first real one, with its
+    /// probability; and the logit for there being no answer.
+    fn of_beams(step: &Step) -> Result<Self> {
+        let matrix = |array: &Array| array.to_f32().into_dimensionality::<Ix2>().map_err(Error::input);
+        let output = |name| matrix(step.output(name)?);
+        let (start_scores, starts) = (output(names::START_TOP_LOG_PROBS)?, output(names::START_TOP_INDEX)?);
+        let (end_scores, ends) = (output(names::END_TOP_LOG_PROBS)?, output(names::END_TOP_INDEX)?);
+        let mask = step.call.inputs.get(names::ATTENTION_MASK).map(matrix).transpose()?;
+        let is_consistent = starts.dim() == start_scores.dim() && ends.dim() == end_scores.dim();
+        let has_rows = starts.nrows() == ends.nrows() && mask.as_ref().is_none_or(|mask| mask.nrows() == ends.nrows());
+        if !is_consistent || !has_rows || starts.is_empty() {
+            return Err(Error::input("the shapes of the beam head's outputs do not go together"));
+        }
+        let padding =
+            |row| mask.as_ref().map_or(0, |mask| mask.row(row).iter().take_while(|&&real| real == 0.0).count());
+        let beams = ArcArray::from_shape_fn(vec![ends.nrows(), ends.ncols(), 3], |at| {
+            // The ends go through all starts for each rank.
+            let (start, end) = ([at[0], at[1] % starts.ncols()], [at[0], at[1]]);
+            match at[2] {
+                0 => starts[start] - padding(at[0]) as f32,
+                1 => ends[end] - padding(at[0]) as f32,
+                _ => start_scores[start] * end_scores[end],
+            }
+        });
+        let no_answer = step.output(names::CLS_LOGITS)?.to_f32();
+        Ok(Self([beams, no_answer].map(|values| Output { values, mask: None }).into()))
     }
 
     /// Each output's values at the real tokens of a row, which is one of `item`'s.

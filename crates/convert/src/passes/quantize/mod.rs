@@ -305,12 +305,20 @@ impl<'a> Planner<'a> {
     /// fp16, as in T5, and has outliers.
     fn adds_to_unnormalised_stream(&self, id: Id) -> bool {
         let nodes = &self.graph.nodes;
+        if !matches!(nodes[id].op, Op::Linear(_)) {
+            return false;
+        }
+        // In Gemma, a norm comes between the layer and the sum, and the layer's outputs are larger still.
+        let id = match self.users[id][..] {
+            [norm] if matches!(nodes[norm].op, Op::RmsNorm { .. }) => norm,
+            _ => id,
+        };
         let is_residual_sum = |&sum: &Id| {
             let is_stream =
                 |&other: &Id| other != id && nodes[other].ty.shape == nodes[sum].ty.shape && !self.is_normalised(other);
             nodes[sum].op == Op::Binary(Binary::Add) && nodes[sum].operands.iter().any(is_stream)
         };
-        matches!(nodes[id].op, Op::Linear(_)) && self.users[id].iter().any(is_residual_sum)
+        self.users[id].iter().any(is_residual_sum)
     }
 
     /// Whether a node's range on some texts holds for others. A norm's does, and so does attention's, which averages a

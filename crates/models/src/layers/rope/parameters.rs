@@ -9,6 +9,17 @@ use serde_json::Value;
 pub struct RopeParameters {
     theta: f64,
     scaling: Scaling,
+    /// The share of each head that is rotated.
+    partial_rotary_factor: f64,
+}
+
+/// What a family can have beyond a rotation of whole heads that is the same at every length.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Support {
+    Plain,
+    Long,
+    /// Other families' attention in transformers ignores a `partial_rotary_factor`, or fails on it.
+    LongAndPartial,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,22 +45,33 @@ enum Scaling {
         truncate: bool,
         attention_factor: f64,
     },
+    /// LongRoPE: each frequency has a divisor of its own, and another one past the trained length.
+    Long {
+        trained_length: usize,
+        short_factor: Vec<f64>,
+        long_factor: Vec<f64>,
+        attention_factor: f64,
+    },
 }
 
 /// What is wrong with a parameter.
 type Problem = String;
 
 impl RopeParameters {
-    pub const UNSCALED: Self = Self { theta: 10_000.0, scaling: Scaling::None };
+    pub const UNSCALED: Self = Self { theta: 10_000.0, scaling: Scaling::None, partial_rotary_factor: 1.0 };
 
     /// From a dict like transformers 5's `rope_parameters`. These are all the keys that it reads there for the types
     /// that are implemented.
-    pub fn parse(dict: &Json, max_position_embeddings: f64) -> Result<Self, Problem> {
+    pub fn parse(dict: &Json, max_position_embeddings: f64, support: Support) -> Result<Self, Problem> {
         if let Some((key, _)) = dict.iter().find(|(_, value)| value.is_object()) {
             return Err(format!("parameters for {key} alone are not implemented"));
         }
-        if positive(dict, "partial_rotary_factor")?.is_some_and(|factor| factor != 1.0) {
+        let partial_rotary_factor = positive(dict, "partial_rotary_factor")?.unwrap_or(1.0);
+        if partial_rotary_factor != 1.0 && support != Support::LongAndPartial {
             return Err("a partial_rotary_factor other than 1 is not implemented".into());
+        }
+        if partial_rotary_factor > 1.0 {
+            return Err("partial_rotary_factor is above 1".into());
         }
         let required = |key: &str| positive(dict, key)?.ok_or_else(|| format!("{key} is missing"));
         let trained_length = || -> Result<f64, Problem> {
@@ -73,20 +95,48 @@ impl RopeParameters {
                 Scaling::Llama3 { factor, trained_length, low_freq_factor, high_freq_factor }
             }
             Some("yarn") => parse_yarn(dict, trained_length()?, max_position_embeddings)?,
+            Some("longrope") if support != Support::Plain => {
+                parse_long(dict, trained_length()?, max_position_embeddings)?
+            }
             _ => {
-                return Err(format!("rope_type = {rope_type} is not implemented (only default, linear, llama3, yarn)"));
+                let long = if support == Support::Plain { "" } else { ", longrope" };
+                return Err(format!(
+                    "rope_type = {rope_type} is not implemented (only default, linear, llama3, yarn{long})"
+                ));
             }
         };
-        Ok(Self { theta, scaling })
+        Ok(Self { theta, scaling, partial_rotary_factor })
+    }
+
+    pub fn theta(&self) -> f64 {
+        self.theta
+    }
+
+    pub fn rotated_size(&self, head_dim: usize) -> usize {
+        (head_dim as f64 * self.partial_rotary_factor) as usize
+    }
+
+    /// The first position with which the frequencies are others.
+    pub fn long_positions_from(&self) -> Option<usize> {
+        match self.scaling {
+            Scaling::Long { trained_length, .. } => Some(trained_length),
+            _ => None,
+        }
     }
 
     /// The angle by which each pair of a head turns from one position to the next.
-    pub fn inverse_frequencies(&self, head_dim: usize) -> Vec<f64> {
+    /// LongRoPE gives one for each of its factors, and a graph that has too many or too few is refused.
+    pub fn inverse_frequencies(&self, head_dim: usize, is_long: bool) -> Vec<f64> {
+        // In f32, as in transformers: a last bit here grows with the position.
+        let period = |pair: usize| (self.theta as f32).powf((2 * pair) as f32 / head_dim as f32);
+        if let Scaling::Long { short_factor, long_factor, .. } = &self.scaling {
+            let factors = if is_long { long_factor } else { short_factor }.iter().enumerate();
+            return factors.map(|(pair, &factor)| f64::from(1.0 / (factor as f32 * period(pair)))).collect();
+        }
         let frequency = |pair: usize| {
-            // In f32, as in transformers: a last bit here grows with the position.
-            let plain = f64::from(1.0 / (self.theta as f32).powf((2 * pair) as f32 / head_dim as f32));
+            let plain = f64::from(1.0 / period(pair));
             match self.scaling {
-                Scaling::None => plain,
+                Scaling::None | Scaling::Long { .. } => plain,
                 Scaling::Linear { factor } => plain / factor,
                 Scaling::Llama3 { factor, trained_length, low_freq_factor, high_freq_factor } => {
                     let turns = trained_length * plain / TAU;
@@ -105,19 +155,23 @@ impl RopeParameters {
                 }
             }
         };
-        (0..head_dim / 2).map(frequency).collect()
+        (0..head_dim.div_ceil(2)).map(frequency).collect()
     }
 
     pub fn attention_factor(&self) -> f64 {
         match self.scaling {
-            Scaling::Yarn { attention_factor, .. } => attention_factor,
+            Scaling::Yarn { attention_factor, .. } | Scaling::Long { attention_factor, .. } => attention_factor,
             _ => 1.0,
         }
     }
 
     /// For a message.
     pub fn describe(&self) -> String {
-        format!("rotates with rope_theta {} and the scaling {:?}", self.theta, self.scaling)
+        let share = match self.partial_rotary_factor {
+            1.0 => String::new(),
+            share => format!(" {share} of each head"),
+        };
+        format!("rotates{share} with rope_theta {} and the scaling {:?}", self.theta, self.scaling)
     }
 }
 
@@ -138,6 +192,22 @@ fn parse_yarn(dict: &Json, trained_length: f64, max_position_embeddings: f64) ->
     };
     let (beta_fast, beta_slow) = (nonzero("beta_fast")?.unwrap_or(32.0), nonzero("beta_slow")?.unwrap_or(1.0));
     Ok(Scaling::Yarn { factor, trained_length, beta_fast, beta_slow, truncate, attention_factor })
+}
+
+fn parse_long(dict: &Json, trained_length: f64, max_position_embeddings: f64) -> Result<Scaling, Problem> {
+    let factors = |key: &str| -> Result<Vec<f64>, Problem> {
+        let above_zero = |value: &Value| value.as_f64().filter(|factor| *factor > 0.0);
+        let list = dict.get(key).and_then(Value::as_array).and_then(|list| list.iter().map(above_zero).collect());
+        list.ok_or_else(|| format!("{key} is not a list of numbers above zero"))
+    };
+    let (short_factor, long_factor) = (factors("short_factor")?, factors("long_factor")?);
+    if short_factor.len() != long_factor.len() || trained_length < 2.0 {
+        return Err("short_factor and long_factor differ in length, or the trained length is under 2".into());
+    }
+    let factor = positive(dict, "factor")?.unwrap_or(max_position_embeddings / trained_length);
+    let by_factor = if factor <= 1.0 { 1.0 } else { (1.0 + factor.ln() / trained_length.ln()).sqrt() };
+    let attention_factor = number(dict, "attention_factor")?.unwrap_or(by_factor);
+    Ok(Scaling::Long { trained_length: trained_length as usize, short_factor, long_factor, attention_factor })
 }
 
 /// Nothing if the key is absent or null.

@@ -3,8 +3,9 @@
 
 use lockstep_checkpoint::Json;
 use lockstep_error::Error;
+use serde_json::Value;
 
-use super::RopeParameters;
+use super::{RopeParameters, Support};
 use crate::config::Config;
 use crate::config::keys::{Keys, refuse};
 use crate::config::version::Readings;
@@ -17,7 +18,18 @@ pub const KEYS: Keys = Keys {
     ..Keys::NONE
 };
 
-/// What [`decoder_parameters`] adds to that.
+/// The same for a family that can rotate part of each head.
+pub const PARTIAL_KEYS: Keys = Keys {
+    implemented: r#"{"rope_parameters": null, "rope_scaling": null, "partial_rotary_factor": 1}"#,
+    refused: &[],
+    ..KEYS
+};
+
+const TRAINED_LENGTH: &str = "original_max_position_embeddings";
+/// The keys that [`decoder_dicts`] reads.
+pub const DECODER_SPELLINGS: &[&str] = &["rope_parameters", "rope_scaling", "rope_theta", TRAINED_LENGTH];
+
+/// What [`of_decoder`] and [`of_encoder`] add to [`KEYS`].
 pub const DECODER_KEYS: Keys =
     Keys { implemented: r#"{"rope_theta": 10000, "original_max_position_embeddings": null}"#, ..Keys::NONE };
 
@@ -28,29 +40,64 @@ pub enum TypeKey {
     RopeType,
 }
 
-/// For a model whose layers all rotate alike.
-pub fn decoder_parameters(config: &Config<'_>, type_key: TypeKey) -> RopeParameters {
-    const TRAINED_LENGTH: &str = "original_max_position_embeddings";
-    let (rope_scaling, theta) = (object(config, "rope_scaling"), config.get("rope_theta"));
+/// For a decoder whose layers all rotate alike.
+pub fn of_decoder(config: &Config<'_>, type_key: TypeKey) -> RopeParameters {
+    resolve(config, DECODER_SPELLINGS, decoder_dicts(config, type_key), Support::Long)
+}
 
-    let mut in_4 = rope_scaling.clone();
-    in_4.insert("rope_theta".into(), theta.clone());
-    if let Some(name) = rope_scaling.get("type").filter(|_| type_key == TypeKey::Type) {
+/// The same for an encoder that only transformers 5 has. `theta_key` holds its base, unless a dict does.
+pub fn of_encoder(config: &Config<'_>, theta_key: &str) -> RopeParameters {
+    let dict = dict_in_5(config, theta_key);
+    resolve(config, DECODER_SPELLINGS, Readings { in_4: dict.clone(), in_5: dict }, Support::Plain)
+}
+
+pub fn decoder_dicts(config: &Config<'_>, type_key: TypeKey) -> Readings<Json> {
+    let mut in_4 = object(config, "rope_scaling");
+    in_4.insert("rope_theta".into(), config.get("rope_theta").clone());
+    if let Some(name) = in_4.get("type").filter(|_| type_key == TypeKey::Type) {
         in_4.insert("rope_type".into(), name.clone());
     }
-
-    // `rope_scaling` replaces `rope_parameters` whole, with its base.
-    let mut in_5 = if rope_scaling.is_empty() { object(config, "rope_parameters") } else { rope_scaling };
-    in_5.entry("rope_theta").or_insert_with(|| theta.clone());
-    if config.has(TRAINED_LENGTH) {
-        in_5.insert(TRAINED_LENGTH.into(), config.get(TRAINED_LENGTH).clone());
+    // LongRoPE alone takes its trained length from beside the dict, and then works its factor out from that.
+    if in_4.contains_key("long_factor") {
+        in_4.insert(TRAINED_LENGTH.into(), config.get(TRAINED_LENGTH).clone());
+        if config.has(TRAINED_LENGTH) {
+            in_4.remove("factor");
+        }
     }
-    resolve(config, &["rope_parameters", "rope_scaling", "rope_theta", TRAINED_LENGTH], Readings { in_4, in_5 })
+    Readings { in_4, in_5: dict_in_5(config, "rope_theta") }
+}
+
+fn dict_in_5(config: &Config<'_>, theta_key: &str) -> Json {
+    // `rope_scaling` replaces `rope_parameters` whole, with its base.
+    let rope_scaling = object(config, "rope_scaling");
+    let mut dict = if rope_scaling.is_empty() { object(config, "rope_parameters") } else { rope_scaling };
+    dict.entry("rope_theta").or_insert_with(|| config.get(theta_key).clone());
+    if config.has(TRAINED_LENGTH) {
+        dict.insert(TRAINED_LENGTH.into(), config.get(TRAINED_LENGTH).clone());
+    }
+    dict
+}
+
+/// For a model whose sliding and global layers each have their own. `rope_scaling` is what applies to this type.
+pub fn of_layer_type(config: &Config<'_>, is_sliding: bool, theta_key: &str, rope_scaling: Json) -> RopeParameters {
+    let mut in_4 = rope_scaling.clone();
+    in_4.insert("rope_theta".into(), config.get(theta_key).clone());
+
+    let by_layer_type = object(config, "rope_parameters");
+    let own = by_layer_type.get(if is_sliding { "sliding_attention" } else { "full_attention" });
+    let unscaled = || Json::from_iter([("rope_type".into(), "default".into())]);
+    let mut in_5 = own.and_then(Value::as_object).cloned().unwrap_or_else(unscaled);
+    in_5.extend(rope_scaling);
+    in_5.entry("rope_theta").or_insert_with(|| config.get(theta_key).clone());
+    // transformers 5 looks for this one beside the layer types, not inside them.
+    in_5.insert("truncate".into(), by_layer_type.get("truncate").cloned().unwrap_or(true.into()));
+
+    resolve(config, &["rope_parameters", "rope_scaling", theta_key], Readings { in_4, in_5 }, Support::Plain)
 }
 
 /// The parameters in the dict that the config's version makes of `keys`.
-pub fn resolve(config: &Config<'_>, keys: &[&str], dicts: Readings<Json>) -> RopeParameters {
-    let parse = |dict| RopeParameters::parse(dict, config.size("max_position_embeddings") as f64);
+pub fn resolve(config: &Config<'_>, keys: &[&str], dicts: Readings<Json>, support: Support) -> RopeParameters {
+    let parse = |dict| RopeParameters::parse(dict, config.size("max_position_embeddings") as f64, support);
     let readings = Readings { in_4: parse(&dicts.in_4), in_5: parse(&dicts.in_5) };
     let chosen = config.by_version(keys, readings, |reading| match reading {
         Ok(parameters) => parameters.describe(),

@@ -23,6 +23,12 @@ pub struct Generate {
     /// The system message of that chat
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// The language of the texts, by a translator's own code for it, such as eng_Latn, en_XX or en
+    #[arg(long, value_name = "CODE")]
+    source_language: Option<String>,
+    /// The language to translate into
+    #[arg(long, value_name = "CODE")]
+    target_language: Option<String>,
     /// Stop after this many tokens. If the model sets no limit either, 64
     #[arg(long, value_name = "N")]
     max_new_tokens: Option<usize>,
@@ -67,6 +73,8 @@ impl Generate {
         let options = GenerateOptions {
             chat: self.chat,
             system: self.system,
+            source_language: self.source_language,
+            target_language: self.target_language,
             max_new_tokens: self.max_new_tokens,
             min_new_tokens: self.min_new_tokens,
             num_beams: self.num_beams,

@@ -35,6 +35,9 @@ pub struct Run {
     /// Cut texts to this many tokens. For questions it is the window, 384 unless given
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
+    /// Put the model's prompt of this name before each text, in place of its default one
+    #[arg(long, value_name = "NAME")]
+    prompt: Option<String>,
     #[command(flatten)]
     texts: TextFlags,
     #[command(flatten)]
@@ -49,6 +52,7 @@ impl Run {
             onnx_file: self.onnx_file,
             batch_size: self.batch_size,
             max_length: self.max_length,
+            prompt: self.prompt,
             runtime: self.runtime.into(),
             progress: console.shows_progress(),
         };

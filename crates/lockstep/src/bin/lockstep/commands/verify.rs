@@ -43,7 +43,19 @@ fn fit_to_compare(flag: clap::Arg) -> clap::Arg {
     if flag.get_id() == "export" {
         return flag.value_name("NEW");
     }
-    let for_files = ["revision", "config", "set", "base", "prefix", "outputs", "heads", "leave_out", "last_logits"];
+    let for_files = [
+        "revision",
+        "config",
+        "set",
+        "base",
+        "prefix",
+        "outputs",
+        "inputs",
+        "truncate_dim",
+        "heads",
+        "leave_out",
+        "last_logits",
+    ];
     let for_references = ["reference", "python", "trust_remote_code", "archive_forward"];
     let is_hidden = for_files.into_iter().chain(for_references).any(|id| flag.get_id() == id);
     describe_model(flag, "OLD", "The export that is taken to be right: a folder, a Hub id or an .onnx file")

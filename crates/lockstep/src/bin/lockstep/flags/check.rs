@@ -58,6 +58,9 @@ pub struct CheckFlags {
     runtime: RuntimeFlags,
     #[command(flatten)]
     samples: SampleFlags,
+    /// Put the model's prompt of this name before each sample, in place of its default one
+    #[arg(long, value_name = "NAME")]
+    prompt: Option<String>,
     /// Samples that are run at a time, 16 unless given
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
@@ -119,6 +122,7 @@ impl From<CheckFlags> for CheckOptions {
             archive_forward: flags.archive_forward,
             runtime: flags.runtime.into(),
             samples: flags.samples.into(),
+            prompt: flags.prompt,
             batch_size: flags.batch_size,
             max_length: flags.max_length,
             window_overlap: flags.window_overlap,

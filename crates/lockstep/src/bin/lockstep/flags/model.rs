@@ -1,6 +1,6 @@
 //! Which model, and what its export computes.
 
-use lockstep::{Extra, Head, Model, Source, Task};
+use lockstep::{Extra, ExtraInput, Head, Model, Source, Task};
 use strum::VariantNames;
 
 use super::{assignment, one_of};
@@ -50,6 +50,13 @@ pub struct ModelFlags {
     #[arg(long, value_delimiter = ',', value_parser = one_of::<Extra>(Extra::VARIANTS))]
     #[arg(help_heading = SIGNATURE_HEADING)]
     outputs: Vec<Extra>,
+    /// Further inputs, which XLNet has
+    #[arg(long, value_delimiter = ',', value_parser = one_of::<ExtraInput>(ExtraInput::VARIANTS))]
+    #[arg(help_heading = SIGNATURE_HEADING)]
+    inputs: Vec<ExtraInput>,
+    /// Keep only the first N dimensions of an embedding, as Matryoshka models allow
+    #[arg(long, value_name = "N", help_heading = SIGNATURE_HEADING)]
+    truncate_dim: Option<u32>,
     /// Export a home-made head as the output NAME, in place of the task's outputs. STEPS are linear layers, norms and
     /// activations, as in logits=head.0,gelu,head.3:mean
     #[arg(long = "head", value_name = "NAME=STEPS:cls|pooler|mean|tokens")]
@@ -91,7 +98,17 @@ impl SourceFlags {
 
 impl ModelFlags {
     pub fn into_options(self, console: &Console) -> Model {
-        let Self { source, task, outputs, heads, leave_out, renames, last_logits } = self;
-        Model { source: source.into_options(console), task, outputs, heads, leave_out, renames, last_logits }
+        let Self { source, task, outputs, inputs, truncate_dim, heads, leave_out, renames, last_logits } = self;
+        Model {
+            source: source.into_options(console),
+            task,
+            outputs,
+            inputs,
+            truncate_dim,
+            heads,
+            leave_out,
+            renames,
+            last_logits,
+        }
     }
 }
