@@ -40,10 +40,10 @@ pub enum Loss {
 }
 
 impl Loss {
-    /// Nothing for an output that only feeds others.
+    /// Nothing for an output that only feeds others, or that holds indices.
     pub fn of(output: &Port, task: Task) -> Option<Self> {
         match &output.meaning {
-            meaning if meaning.is_per_layer() => None,
+            meaning if meaning.is_per_layer() || output.dtype != crate::Dtype::Float => None,
             Meaning::SoftmaxLogits if task.generates() => Some(Self::NextToken),
             Meaning::SoftmaxLogits => Some(Self::Logits),
             _ => Some(Self::Values),

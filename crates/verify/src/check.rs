@@ -165,7 +165,8 @@ impl<'a> LiveCheck<'a> {
         let mut outcomes = Vec::new();
         for (step, (expected, actual)) in expected.iter().zip(actual).enumerate() {
             let stage = expected.call.stage;
-            let untied = ties::break_as_reference(&expected.outputs, &actual.outputs);
+            let is_proven = findings.report.has_proven_graph();
+            let untied = ties::break_as_reference(&expected.outputs, &actual.outputs, is_proven);
             let untied = untied.map(|outputs| Step { call: actual.call.clone(), outputs });
             let actual = untied.as_ref().unwrap_or(actual);
             for port in &self.plan.interface.ports(stage)?.outputs {

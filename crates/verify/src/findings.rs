@@ -301,12 +301,7 @@ impl<'a> Findings<'a> {
 }
 
 fn after_graph_check(rule: Rule, report: &Report) -> Rule {
-    // That check ran on the CPU, and says nothing of a provider.
-    if report.graph_check.as_ref().is_some_and(|check| check.passed) && report.provider.is_none() {
-        rule.for_proven_graph()
-    } else {
-        rule
-    }
+    if report.has_proven_graph() { rule.for_proven_graph() } else { rule }
 }
 
 impl<'a> Totals<'a> {

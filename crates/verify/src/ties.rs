@@ -11,7 +11,10 @@ const TIE: f32 = 1e-4;
 const CROWDED: f32 = 1e-2;
 
 /// The export's outputs, with the reference's choice wherever the two broke a tie differently. Nothing for other heads.
-pub fn break_as_reference(expected: &Arrays, actual: &Arrays) -> Option<Arrays> {
+///
+/// `allows_any_order` is for a rounded export whose graph has been proven. Its loss then shows in the probabilities.
+pub fn break_as_reference(expected: &Arrays, actual: &Arrays, allows_any_order: bool) -> Option<Arrays> {
+    let may_differ = |scores: ArrayView1<'_, f32>, rank| allows_any_order || is_tied(scores, rank);
     let (reference, mut export) = (Beams::of(expected)?, Beams::of(actual)?);
     if reference.starts.dim() != export.starts.dim() || reference.ends.dim() != export.ends.dim() {
         return None;
@@ -22,13 +25,13 @@ pub fn break_as_reference(expected: &Arrays, actual: &Arrays) -> Option<Arrays> 
             // Each start's ends are spread over the row, a rank at a time.
             let own_ends = s![row, start..;starts];
             let is_other_start = export.starts[[row, start]] != reference.starts[[row, start]];
-            if is_other_start && is_tied(reference.start_scores.row(row), start) {
+            if is_other_start && may_differ(reference.start_scores.row(row), start) {
                 export.starts[[row, start]] = reference.starts[[row, start]];
                 export.ends.slice_mut(own_ends).assign(&reference.ends.slice(own_ends));
                 export.end_scores.slice_mut(own_ends).assign(&reference.end_scores.slice(own_ends));
             }
             for (rank, place) in (start..reference.ends.ncols()).step_by(starts).enumerate() {
-                if is_tied(reference.end_scores.slice(own_ends), rank) {
+                if may_differ(reference.end_scores.slice(own_ends), rank) {
                     export.ends[[row, place]] = reference.ends[[row, place]];
                 }
             }
@@ -96,7 +99,7 @@ mod tests {
         let (tied, apart) = ([0.5, 0.2, 0.2], [0.5, 0.3, 0.2]);
         let excused = |scores, starts| {
             let expected = outputs([1.0, 2.0, 3.0], scores);
-            break_as_reference(&expected, &outputs(starts, scores)) == Some(expected)
+            break_as_reference(&expected, &outputs(starts, scores), false) == Some(expected)
         };
         assert!(excused(tied, [1.0, 3.0, 2.0]));
         assert!(!excused(apart, [1.0, 3.0, 2.0]));

@@ -131,7 +131,7 @@ fn an_adapter_over_a_quantized_base_takes_the_original() {
 }
 
 #[test]
-fn splade_is_exported_as_the_hint_says() {
+fn a_masked_lm_with_an_unknown_module_is_exported_as_the_hint_says() {
     let sandbox = Sandbox::with_model("variants/bert-fill-mask");
     let module = |index: usize, path: &str, kind: &str| {
         let kind = format!("sentence_transformers.sparse_encoder.models.{kind}");
@@ -139,8 +139,7 @@ fn splade_is_exported_as_the_hint_says() {
     };
     sandbox.write(
         "model/modules.json",
-        json!([module(0, "", "MLMTransformer"), module(1, "1_SpladePooling", "SpladePooling")]).to_string(),
+        json!([module(0, "", "MLMTransformer"), module(1, "1_Other", "OtherPooling")]).to_string(),
     );
-    sandbox.write("model/1_SpladePooling/config.json", r#"{"pooling_strategy": "max"}"#);
     follow(&sandbox, "convert model out", "--task fill-mask", "... --task fill-mask");
 }

@@ -67,7 +67,10 @@ fn skipping_long_padding_changes_no_real_token() {
         let gaps = (&fast - &full).mapv(f32::abs);
         let differs = |real| gaps.indexed_iter().any(|(at, &gap)| is_real(at[0], at[1]) == real && gap > 1e-4);
         // BART's decoder reads the padding, so there it is computed.
-        assert!(!differs(true) && differs(false) != folder.ends_with("bart"), "{folder:?}");
+        assert!(
+            !differs(true) && differs(false) != ["bart", "mbart"].iter().any(|name| folder.ends_with(name)),
+            "{folder:?}"
+        );
     }
 }
 

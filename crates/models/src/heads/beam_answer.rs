@@ -40,7 +40,7 @@ pub fn outputs<'g>(scope: &Scope<'g>, x: Tensor<'g>) -> Vec<(&'static str, Tenso
         (names::START_TOP_INDEX, start_index, Meaning::Opaque),
         (names::END_TOP_LOG_PROBS, by_rank(end_probabilities.take_along(end_index)), Meaning::Scores),
         (names::END_TOP_INDEX, by_rank(end_index), Meaning::Opaque),
-        (names::CLS_LOGITS, class.linear_with("dense_1", hidden, 1, false).squeeze(1), Meaning::Scores),
+        (names::CLS_LOGITS, class.linear_with("dense_1", hidden, 1, false).squeeze(1), Meaning::SigmoidLogits),
     ]
 }
 

@@ -319,6 +319,11 @@ pub struct Layer {
 }
 
 impl Report {
+    /// The graph's check runs on the CPU, and says nothing of a provider.
+    pub(crate) fn has_proven_graph(&self) -> bool {
+        self.graph_check.as_ref().is_some_and(|check| check.passed) && self.provider.is_none()
+    }
+
     #[doc(hidden)]
     pub fn about(model: &str, export: &std::path::Path) -> Self {
         Self { model: model.into(), export: export.display().to_string(), ..Self::default() }
